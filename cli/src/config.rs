@@ -87,6 +87,12 @@ fn words(setting: &Arg, value: Value, folder: &Path) -> Result<Vec<OsString>> {
         Value::Array(_) | Value::Table(_) => Err(expected("one value", &value)),
         scalar => Ok(flag(name, &scalar.to_string(), folder)),
     };
+    if setting.get_num_args().is_some_and(|count| count.min_values() == 2) {
+        let pairs = value.try_into::<Vec<[String; 2]>>();
+        let pairs = pairs.map_err(|_| Error::invalid("expected a list of pairs of texts"))?;
+        let words = |[first, second]: [String; 2]| [format!("--{name}"), first, second];
+        return Ok(pairs.into_iter().flat_map(words).map(OsString::from).collect());
+    }
     match (value, setting.get_action()) {
         (Value::Boolean(on), ArgAction::SetTrue) => {
             Ok(Vec::from_iter(on.then(|| format!("--{name}").into())))
@@ -130,6 +136,14 @@ mod tests {
         let given = edge.clone().get_matches_from(["edge", "--config=x", "--listen=127.0.0.1:1"]);
         let flags = flags(&file, &edge, &given)?.join(" ".as_ref());
         Ok(flags.to_string_lossy().replace(&*folder.path().to_string_lossy(), "DIR"))
+    }
+
+    #[test]
+    fn a_setting_that_takes_two_values_is_a_list_of_pairs() {
+        let pairs = added("follow-where = [['a', 'n=1'], ['b', 'n=2']]").unwrap();
+        assert_eq!(pairs, "--follow-where a n=1 --follow-where b n=2");
+        let refusal = added("follow-where = ['a', 'n=1']").unwrap_err();
+        assert!(refusal.message().contains("a list of pairs"), "{refusal}");
     }
 
     #[test]

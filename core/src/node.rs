@@ -12,15 +12,12 @@ use foreshore_index::Indexes;
 use foreshore_model::admin::Admin;
 use foreshore_model::catalog::Member;
 use foreshore_model::cluster::ClusterChange;
-use foreshore_model::codec::Encode;
 use foreshore_model::plugin::{PluginReply, PluginRequest};
 use foreshore_model::{
     Call, Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write,
 };
 use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
-use foreshore_protocol::{
-    Context, Enrol, Enrolled, Notice, Reply, Request, Route, RowsReply, Topic,
-};
+use foreshore_protocol::{Context, Enrol, Enrolled, Notice, Reply, Request, Route, Topic};
 use foreshore_server::{Attempt, Dispatcher, Node, Presence, RequestContext, blocking, digests};
 use foreshore_state::{KeyRange, View};
 use futures::future::join_all;
@@ -165,6 +162,7 @@ impl CoreNode {
             pending: 0,
             rejected: 0,
             scopes: Scopes::all(),
+            filtered: Default::default(),
             copy: None,
             is_compiling: false,
             problem: self.cluster.problem(),
@@ -306,18 +304,12 @@ impl CoreNode {
                 }
                 Reply::Time(self.now())
             }
-            Request::RangeDigests { scopes, from } => {
+            Request::RangeDigests { .. }
+            | Request::FilteredDigests { .. }
+            | Request::Rows(_)
+            | Request::FilteredRows { .. } => {
                 let (view, edge) = (self.view(), cx.caller.member);
-                let slice =
-                    blocking(move || digests::range_digests(&view, &edge.grant, &scopes, &from));
-                Reply::RangeDigests(slice.await?.into())
-            }
-            Request::Rows(range) => {
-                let (view, edge) = (self.view(), cx.caller.member);
-                let position = view.position();
-                let (rows, until) =
-                    blocking(move || digests::rows(&view, &edge.grant, range)).await?;
-                Reply::Rows(RowsReply { position, rows: rows.to_bytes(), until })
+                blocking(move || digests::answer(&view, &edge.grant, request)).await?
             }
             Request::ChangeCluster(change) => {
                 Box::pin(self.cluster.change_cluster(change, cx)).await.map(|()| Reply::Done)?

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use foreshore_model::feed::{CopyPlan, Follow};
-use foreshore_model::{Error, Result, Status};
+use foreshore_model::{Error, Result, Rows, Scopes, Status};
 use foreshore_net::Session;
 use foreshore_protocol::{Request, TypedRequest, requests};
 use foreshore_server::Node;
@@ -124,9 +124,10 @@ fn check_status(theirs: &Status, own: &Status) -> Result<()> {
 pub(crate) fn check_plan(plan: &CopyPlan, follow: &Follow) -> Result<()> {
     let held = follow.held.as_ref().map(|(_, held)| held);
     let continued = held.zip(plan.kept.as_ref());
-    let Some((held, _)) =
-        continued.filter(|(held, kept)| held.scopes.iter().all(|scope| kept.contains(scope)))
-    else {
+    let Some((held, _)) = continued.filter(|(held, kept)| {
+        Rows { whole: Scopes::clone(kept), filtered: plan.kept_where.clone() }
+            .contains(&held.rows())
+    }) else {
         return Err(Error::unavailable("it cannot carry on from all that this edge holds"));
     };
     // The edge would close the connections of the others. A relay has taken them on by being asked,
@@ -140,7 +141,7 @@ pub(crate) fn check_plan(plan: &CopyPlan, follow: &Follow) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use foreshore_model::feed::{MemberClass, Members, ReplicationFilter};
-    use foreshore_model::{Grant, Position, Scopes};
+    use foreshore_model::{Grant, Position};
 
     use super::*;
 
@@ -148,13 +149,19 @@ mod tests {
     fn a_move_must_keep_every_scope_and_every_member_that_is_still_served() {
         let named = |names: &[&str]| Members::new(MemberClass::Nobody, names.iter().copied());
         let members = named(&["edge", "till", "gone"]);
-        let held = ReplicationFilter { scopes: Scopes::all(), grant: Grant::default(), members };
+        let held = ReplicationFilter {
+            scopes: Scopes::all(),
+            grant: Grant::default(),
+            members,
+            ..ReplicationFilter::default()
+        };
         let follow = Follow {
             wanted: Scopes::all(),
             held: Some((Position::ORIGIN, held.clone())),
             copying: None,
             has_alternatives: true,
             members: named(&["till", "new"]),
+            ..Follow::default()
         };
         let is_accepted = |kept: Option<Scopes>, kept_members: Members| {
             let plan = CopyPlan {
@@ -163,6 +170,7 @@ mod tests {
                 kept_members,
                 only_new_members: false,
                 cursor: "".into(),
+                ..CopyPlan::default()
             };
             check_plan(&plan, &follow).is_ok()
         };

@@ -39,9 +39,11 @@ impl LocalView {
         self.view.position()
     }
 
-    /// Fails as unavailable if the edge does not hold the record.
+    /// Fails as unavailable if the edge does not hold the record, or holds it under a filter of its own
+    /// and lacks the item.
     pub fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
-        let held = self.view.catalog().find_namespace(ns).filter(|_| self.view.holds(ns, id));
+        let is_held = self.view.holds_item(&self.own().grant, ns, id, key.as_ref());
+        let held = self.view.catalog().find_namespace(ns).filter(|_| is_held);
         let ns = held.ok_or_else(|| not_held(&Scope::new(ns, id)))?;
         let mut item =
             get_item((&*self.view, &self.own().grant), || self.now, ns, id, key.as_ref())?;
@@ -54,7 +56,7 @@ impl LocalView {
         query.validate()?;
         let (mut query, reader) = (query.clone(), self.view.reader(self.now));
         let records = self.own().grant.confine_query(&mut query).ok();
-        let held = records.filter(|records| self.view.holds_all(records));
+        let held = records.filter(|records| self.view.can_answer(records, &query));
         let ns = held.and_then(|records| self.view.catalog().find_namespace(records.ns()));
         let ns = ns.ok_or_else(|| not_held(&query.scope))?;
         let mut page = reader.page(&query, || false)?;
@@ -62,11 +64,10 @@ impl LocalView {
         Ok(page)
     }
 
-    /// Fails as unavailable unless the edge holds all of the scope that it may read.
+    /// Fails as unavailable unless the edge holds all that the search could find.
     pub fn search(&self, search: &Search) -> Result<Found> {
         let own = self.own();
-        let scopes = SearchRun::<EdgeSnapshot>::scopes(search, &own.grant)?;
-        let is_held = scopes.iter().all(|scope| self.view.holds_all(scope));
+        let is_held = self.view.can_search(&own.grant.confine_search(search)?, search);
         let ns = self.view.catalog().find_namespace(search.scope.ns()).filter(|_| is_held);
         let ns = ns.ok_or_else(|| not_held(&search.scope))?;
         let searching = SearchRun::new(&self.view, search, &own.grant, self.now, None)?;

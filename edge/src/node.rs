@@ -22,7 +22,7 @@ use foreshore_model::catalog::Member;
 use foreshore_model::feed::Members;
 use foreshore_model::plugin::PluginRequest;
 use foreshore_model::{
-    Error, OutboxEntry, Position, Result, Role, Scopes, Status, Timestamp, Write, limits,
+    Error, OutboxEntry, Position, Result, Role, Rows, Status, Timestamp, Write, limits,
 };
 use foreshore_net::{Client, Listener, Peer, Principal, Roaming, Session, UserFolder};
 use foreshore_protocol::{
@@ -114,8 +114,7 @@ impl EdgeNode {
             options.dir = UserFolder::data(&options.dir);
         }
         let options = &options;
-        let wanted =
-            FollowedScopes::load(&options.dir, options.follow.clone().unwrap_or_else(Scopes::all))?;
+        let wanted = FollowedScopes::load(&options.dir, options.subscription())?;
         let served = ServedMembers::load(options)?;
         let (principal, mut member) = match &options.sign_in {
             Some(sign_in) => {
@@ -293,6 +292,7 @@ impl EdgeNode {
             pending: sync.pending,
             rejected: sync.rejected,
             scopes: view.held.iter().flat_map(|held| held.iter()).filter(own).cloned().collect(),
+            filtered: view.held_rows().filtered,
             copy: sync.copy,
             is_compiling: self.functions.is_starting(&view),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
@@ -379,7 +379,10 @@ impl EdgeNode {
                 }
                 Reply::PluginReply(self.functions.answer_plugin_request(plugin_request)?.into())
             }
-            Request::SetScopes(scopes) => self.wanted.set(scopes).map(|()| Reply::Done)?,
+            Request::SetScopes(scopes) => self.wanted.set(scopes.into()).map(|()| Reply::Done)?,
+            Request::SetFilteredScopes { scopes, filtered } => {
+                self.wanted.set(Rows { whole: scopes, filtered }).map(|()| Reply::Done)?
+            }
             _ if request.rules().passes_through_edges() => forward(self, request, &cx).await?,
             _ => return Err(Error::denied("an edge does not forward administration; ask a core")),
         })

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Result, Scopes};
+use foreshore_model::{FilteredScope, FilteredScopes, Result, Rows, Scope, Scopes};
 use foreshore_net::{Listener, Profile, SignIn};
 use foreshore_server::Server;
 use foreshore_storage::Folder;
@@ -25,8 +25,10 @@ pub struct EdgeOptions {
     /// Another process ran the edge until now. If its user has signed out, it is not made anew.
     #[doc(hidden)]
     pub is_takeover: bool,
-    /// All that the grant allows, if none.
+    /// The scopes to keep. If there are none, and nothing in `follow_where`, all that the grant allows.
     pub follow: Option<Scopes>,
+    /// Further items to keep, by their values.
+    pub follow_where: FilteredScopes,
     /// Cores or relays as `HOST:PORT`, in order of preference. The core's own addresses, if empty.
     pub upstreams: Vec<String>,
     /// Where to serve clients and further edges, if anywhere: `Some(address.into())`.
@@ -59,6 +61,7 @@ impl EdgeOptions {
             sign_in: None,
             is_takeover: false,
             follow: None,
+            follow_where: FilteredScopes::default(),
             upstreams: Vec::new(),
             listen: None,
             serve: Vec::new(),
@@ -84,6 +87,21 @@ impl EdgeOptions {
     /// Has it keep only these scopes.
     pub fn follow(self, scopes: Scopes) -> Self {
         Self { follow: Some(scopes), ..self }
+    }
+
+    /// Has it keep the items of `scope` that match `filter`, which is a [`Filter`](foreshore_model::Filter)
+    /// or its text. It then keeps nothing else, except by [`Self::follow`] or another call of this.
+    pub fn follow_where(self, scope: Scope, filter: impl Into<String>) -> Self {
+        let added = [FilteredScope::new(scope, filter)];
+        Self { follow_where: self.follow_where.iter().cloned().chain(added).collect(), ..self }
+    }
+
+    pub(crate) fn subscription(&self) -> Rows {
+        let whole = match &self.follow {
+            None if self.follow_where.is_empty() => Scopes::all(),
+            follow => follow.clone().unwrap_or_default(),
+        };
+        Rows { whole, filtered: self.follow_where.clone() }
     }
 
     pub(crate) fn memory(&self) -> Memory {

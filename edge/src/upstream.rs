@@ -14,9 +14,9 @@ use std::time::Duration;
 use foreshore_edge_replica::{OutboxBatch, OutboxSender};
 use foreshore_model::feed::{FeedEvent, Follow, Members};
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, ErrorKind, Result, Role, Scopes, Timestamp};
+use foreshore_model::{Error, ErrorKind, Result, Role, Rows, Timestamp};
 use foreshore_net::{Backoff, Session, Subscription};
-use foreshore_protocol::{Context, Reply, Request, SERVED_MEMBERS, Work};
+use foreshore_protocol::{Context, ROW_FILTERS, Reply, Request, SERVED_MEMBERS, Work};
 use foreshore_server::{Need, Node};
 use foreshore_storage::free_bytes;
 use tokio::time::{Instant, sleep, timeout};
@@ -48,7 +48,7 @@ pub(crate) async fn run(node: Arc<EdgeNode>) {
         };
         note_failure(&node, &cause);
         node.try_another_upstream();
-        if node.writer.end_feed(Scopes::default()).await.is_err() {
+        if node.writer.end_feed(Rows::default()).await.is_err() {
             return;
         }
         backoff.wait(&cause).await;
@@ -69,7 +69,7 @@ fn note_relay(node: &EdgeNode, session: &Session) {
 
 async fn session(
     node: &EdgeNode,
-    wanted: Scopes,
+    wanted: Rows,
     backoff: &mut Backoff,
     failback: &mut Failback,
 ) -> Result<Infallible> {
@@ -133,7 +133,7 @@ async fn needs_other_members(node: &EdgeNode, asked: &Members) {
 }
 
 /// Subscribes and handles the first event, which is where a refusal arrives.
-async fn open_feed(node: &EdgeNode, wanted: &Scopes, members: &Members) -> Result<Subscription> {
+async fn open_feed(node: &EdgeNode, wanted: &Rows, members: &Members) -> Result<Subscription> {
     // A corrupt state file is kept until an upstream is reachable, so cached rows stay readable.
     node.writer.discard_damaged_state().await?;
     if node.writer.status.borrow().is_position_lost {
@@ -141,8 +141,11 @@ async fn open_feed(node: &EdgeNode, wanted: &Scopes, members: &Members) -> Resul
         node.writer.restore_position(head).await?;
     }
     let members = node.can_name_members().then_some(members);
-    let follow = Request::Follow(follow_request(node, wanted, members).await?);
+    let follow = follow_request(node, wanted, members).await?;
+    let has_filters = follow.has_filters();
+    let follow = Request::Follow(follow);
     let mut feed = node.client.subscribe(follow, Context::default(), CONNECT_TIMEOUT).await?;
+    check_feeds_filters(feed.session(), has_filters)?;
     let first = next_event(&mut feed).await?;
     take_event(node, feed.session(), first).await?;
     Ok(feed)
@@ -153,11 +156,12 @@ async fn open_feed(node: &EdgeNode, wanted: &Scopes, members: &Members) -> Resul
 async fn move_feed(
     node: &EdgeNode,
     spare: &Session,
-    wanted: &Scopes,
+    wanted: &Rows,
     members: &Members,
 ) -> Result<Subscription> {
     let members = spare.welcome().has(SERVED_MEMBERS).then_some(members);
     let follow = follow_request(node, wanted, members).await?;
+    check_feeds_filters(spare, follow.has_filters())?;
     let mut feed = spare.subscribe(Request::Follow(follow.clone()), failback::TIMEOUT).await?;
     let first = timeout(failback::TIMEOUT, next_event(&mut feed)).await;
     let first = first.map_err(|_| Error::unavailable("it did not start the feed in time"))??;
@@ -167,11 +171,22 @@ async fn move_feed(
     take_event(node, spare, first).await.map(|_| feed)
 }
 
+/// An older upstream would overlook the filters of what the edge holds, and leave those rows to go stale.
+fn check_feeds_filters(upstream: &Session, has_filters: bool) -> Result<()> {
+    if !has_filters || upstream.welcome().has(ROW_FILTERS) {
+        return Ok(());
+    }
+    let name = &upstream.peer().name;
+    Err(Error::unavailable(format!(
+        "node {name:?} is of a release without row filters; upgrade it"
+    )))
+}
+
 /// Ends the present feed, and gives the request for one that carries on from there. `members` is
 /// none for an upstream that can only send them all.
 async fn follow_request(
     node: &EdgeNode,
-    wanted: &Scopes,
+    wanted: &Rows,
     members: Option<&Members>,
 ) -> Result<Box<Follow>> {
     let mut follow = node.writer.end_feed(wanted.clone()).await?;

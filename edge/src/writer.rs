@@ -17,7 +17,7 @@ use foreshore_edge_replica::{
 };
 use foreshore_model::feed::{FeedEvent, Follow};
 use foreshore_model::{
-    CallResult, Error, ErrorKind, Position, Receipt, RequestId, Result, Scopes, Write,
+    CallResult, Error, ErrorKind, Position, Receipt, RequestId, Result, Rows, Scopes, Write,
 };
 use foreshore_server::{Caller, ViewSender, stopping};
 use foreshore_state::{KeyRange, Retention, Row, View};
@@ -228,7 +228,7 @@ impl WriterHandle {
     }
 
     /// Marks the current feed as ended, and returns the request that opens the next.
-    pub async fn end_feed(&self, wanted: Scopes) -> Result<Follow> {
+    pub async fn end_feed(&self, wanted: Rows) -> Result<Follow> {
         self.call(0, |writer| Ok(writer.replica.end_feed(wanted))).await
     }
 

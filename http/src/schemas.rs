@@ -200,7 +200,9 @@ objects! {
         /// Seconds
         lag: Option<f64>,
         /// Written as in a grant
-        scopes: Vec<String>
+        scopes: Vec<String>,
+        /// What an edge holds besides: pairs of a scope and a filter
+        filtered: Vec<Vec<String>>
     }
     Fleet {
         edges: u64, connected: u64, level: u64, behind: u64, silent: u64, unknown: u64,

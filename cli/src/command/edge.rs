@@ -8,6 +8,7 @@ use clap::Args;
 use foreshore::units::parse_size;
 use foreshore::{Error, Result, Scope};
 use foreshore_edge::{Edge, EdgeOptions};
+use foreshore_json::options::filtered_scopes;
 use foreshore_net::Profile;
 use foreshore_server::DynService;
 use serde_json::json;
@@ -24,6 +25,9 @@ pub struct EdgeArgs {
     /// Keep only this scope; repeatable [default: all that the edge may read]
     #[arg(long, value_name = "SCOPE")]
     follow: Vec<Scope>,
+    /// Keep the items of this scope that match this filter; repeatable
+    #[arg(long, num_args = 2, value_names = ["SCOPE", "FILTER"])]
+    follow_where: Vec<String>,
     /// The core or edge to follow; repeatable [default: the core]
     #[arg(long, value_name = "ADDR")]
     upstream: Vec<String>,
@@ -89,14 +93,24 @@ pub async fn sign_out(session: &Session, SignOutArgs { data, force }: SignOutArg
 }
 
 pub async fn run(args: EdgeArgs) -> Result<()> {
-    let EdgeArgs { node, follow, upstream, listen, serve, clients_on_demand, outbox_limit, user } =
-        args;
+    let EdgeArgs {
+        node,
+        follow,
+        follow_where,
+        upstream,
+        listen,
+        serve,
+        clients_on_demand,
+        outbox_limit,
+        user,
+    } = args;
     logging::start("info", node.log_format)?;
     let mut options = EdgeOptions::new(node.data()?);
     options.release_memory = Some(crate::allocator::release_now);
     options.ticket = node.ticket()?;
     user.apply(&mut options)?;
     options.follow = (!follow.is_empty()).then(|| follow.into());
+    options.follow_where = filtered_scopes(&follow_where)?;
     options.upstreams = upstream;
     options.listen = Some(listen.unwrap_or(ANY_LOOPBACK_PORT).into());
     options.serve = serve;

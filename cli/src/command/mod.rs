@@ -70,8 +70,11 @@ pub enum Command {
     /// Replace the scopes that a running edge follows
     Follow {
         /// NS, NS/ID-PREFIX, or '*' for all that it may read
-        #[arg(required = true, value_name = "SCOPE")]
+        #[arg(required_unless_present = "follow_where", value_name = "SCOPE")]
         scopes: Vec<Scope>,
+        /// Also the items of this scope that match this filter; repeatable
+        #[arg(long, num_args = 2, value_names = ["SCOPE", "FILTER"])]
+        follow_where: Vec<String>,
     },
     /// Print a ticket with which a client, edge, core or administrator can join
     Invite(member::InviteArgs),
@@ -184,7 +187,9 @@ impl Command {
             Self::Sync => status::sync(session).await,
             Self::Verify { repair } => verify::run(session, repair).await,
             Self::Outbox(command) => outbox::run(session, command).await,
-            Self::Follow { scopes } => status::follow(session, scopes.into()).await,
+            Self::Follow { scopes, follow_where } => {
+                status::follow(session, scopes.into(), &follow_where).await
+            }
             Self::Invite(args) => member::invite(session, args).await,
             Self::Token(args) => member::token(session, args).await,
             Self::Login(args) => member::login(session, args).await,

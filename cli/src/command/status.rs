@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use foreshore::cluster::DiskUse;
 use foreshore::units::{format_duration, format_size};
-use foreshore::{Db, Error, ErrorKind, Fleet, Result, Scopes, Status};
+use foreshore::{Db, Error, ErrorKind, Fleet, Result, Rows, Scopes, Status};
+use foreshore_json::options::filtered_scopes;
 use foreshore_json::reports;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
@@ -46,7 +47,7 @@ fn print(status: Status, disk: Option<&DiskUse>) -> Result<()> {
         ("lag", Some(status.lag.map_or("unknown".into(), format_lag))),
         ("pending", Some(status.pending.to_string())),
         ("rejected", Some(status.rejected.to_string())),
-        ("scopes", Some(status.scopes.to_string())),
+        ("scopes", Some(Rows { whole: status.scopes, filtered: status.filtered }.to_string())),
         ("copy", status.copy.map(|copy| copy.to_string())),
         ("edges", fleet.as_ref().map(count_edges)),
         ("worst lag", fleet.as_ref().map(worst_lag)),
@@ -131,9 +132,10 @@ async fn show_progress(db: &Db) -> Infallible {
     std::future::pending().await
 }
 
-pub async fn follow(session: &Session, scopes: Scopes) -> Result<()> {
-    let scopes = scopes.as_prefixes();
-    session.connect().await?.follow(scopes.clone()).await?;
-    let text = format!("the edge will follow {scopes}; `sync` waits until it does");
-    session.report(text, json!({"scopes": reports::scopes(&scopes)}))
+pub async fn follow(session: &Session, whole: Scopes, follow_where: &[String]) -> Result<()> {
+    let rows = Rows { whole, filtered: filtered_scopes(follow_where)? }.as_prefixes();
+    session.connect().await?.follow_where(rows.whole.clone(), rows.filtered.clone()).await?;
+    let text = format!("the edge will follow {rows}; `sync` waits until it does");
+    let filtered = reports::filtered_scopes(&rows.filtered);
+    session.report(text, json!({"scopes": reports::scopes(&rows.whole), "filtered": filtered}))
 }

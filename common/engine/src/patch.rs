@@ -24,9 +24,9 @@ use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
     CallOrigin, Condition, Error, Format, Grant, Mode, Namespace, Op, Outcome, Patch, Position,
-    Put, Receipt, RequestId, Result, Scopes, Timestamp, Value, Version, Write, limits,
+    Put, Receipt, RequestId, Result, Timestamp, Value, Version, Write, limits,
 };
-use foreshore_state::{Catalog, FIRST_TENTATIVE_ENTRY, Reader, Snapshot, keys};
+use foreshore_state::{Catalog, FIRST_TENTATIVE_ENTRY, Reader, Snapshot, View, keys};
 
 use crate::gc::GcTask;
 use crate::prepare::{pending_effect, pending_version, refusal};
@@ -231,9 +231,9 @@ pub fn named_marker(catalog: &Catalog, author: &str, write: &Write, op: &Op) -> 
 }
 
 /// Runs a write that an edge is about to queue on what that edge shows, and rejects the patches
-/// that fail there. Those for records outside `held` are left to the core.
+/// that fail there. Those of items that `view` cannot answer for are left to the core.
 pub(crate) fn try_patches<S: Snapshot>(
-    (reader, held): (&Reader<S>, Option<&Scopes>),
+    (reader, view): (&Reader<S>, &View<S>),
     (author, grant): (&str, &Grant),
     write: &mut Write,
     outcomes: &mut [Outcome],
@@ -248,7 +248,7 @@ pub(crate) fn try_patches<S: Snapshot>(
             continue;
         }
         let (op, entry) = (&mut write.ops[index], FIRST_TENTATIVE_ENTRY + index as u64);
-        if !held.is_some_and(|held| held.covers(op.ns(), op.id())) {
+        if !view.reaches(op.ns(), op.id()) {
             continue;
         }
         let (ns, version) = (reader.catalog.namespace(op.ns())?, pending_version(entry));
@@ -260,6 +260,9 @@ pub(crate) fn try_patches<S: Snapshot>(
             }
         };
         let key = keys::item(ns, &patch.id, &patch.key);
+        if !view.has_base(&key, &pending) {
+            continue;
+        }
         let so_far = Reader { pending: Some(&pending), ..*reader };
         let (cell, tombstone) = (so_far.cell(&key)?, so_far.tombstone_over(ns, &key)?);
         let base = PatchBase { ns, cell: cell.as_ref(), tombstone, now: reader.now };

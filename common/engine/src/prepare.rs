@@ -11,10 +11,10 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Error, Expiry, Format, Grant, Mode, Namespace, Op, Outcome, Position, Put, Result, Scopes,
-    Timestamp, Value, Version, Write, json, limits,
+    Error, Expiry, Format, Grant, Mode, Namespace, Op, Outcome, Position, Put, Result, Timestamp,
+    Value, Version, Write, json, limits,
 };
-use foreshore_state::{Catalog, Fragment, Reader, Snapshot, Table, keys};
+use foreshore_state::{Catalog, Fragment, Reader, Snapshot, Table, View, keys};
 use smallvec::SmallVec;
 
 use crate::patch::{check_patch, try_patches};
@@ -173,10 +173,10 @@ pub fn is_queueable(catalog: &Catalog, write: &Write) -> bool {
 }
 
 /// Checks a write as the core will, and assigns its stamps. Rejected operations are removed from an
-/// independent write, but there is still one outcome for each original operation. `held` is the
-/// records that `reader` can answer for. `refusals` is from [`check_first`](crate::validation::check_first).
+/// independent write, but there is still one outcome for each original operation. `reader` reads
+/// `view`. `refusals` is from [`check_first`](crate::validation::check_first).
 pub fn prepare_to_queue<S: Snapshot>(
-    (reader, held): (&Reader<S>, Option<&Scopes>),
+    (reader, view): (&Reader<S>, &View<S>),
     Member { name, grant, .. }: &Member,
     write: &mut Write,
     clock: &mut Timestamp,
@@ -203,7 +203,7 @@ pub fn prepare_to_queue<S: Snapshot>(
     let mut outcomes: Vec<_> =
         write.ops.iter().zip(stamps).enumerate().map(decide).collect::<Result<_>>()?;
     if write.has_patches() {
-        try_patches((reader, held), (name.as_str(), grant), write, &mut outcomes)?;
+        try_patches((reader, view), (name.as_str(), grant), write, &mut outcomes)?;
     }
     let queued = |(op, outcome): (Op, &Outcome)| match outcome {
         Outcome::Queued(stamp) => Some((op, *stamp)),

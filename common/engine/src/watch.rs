@@ -16,7 +16,7 @@ use foreshore_model::{
     Change, Changes, Error, ErrorKind, Event, Item, Position, Query, Restriction, Result, Rows,
     Scopes, Start, Timestamp, Values, Watch, limits,
 };
-use foreshore_state::keys::Scoped;
+use foreshore_state::keys::{Scoped, is_itemised_marker};
 use foreshore_state::{
     Entry, KeyRange, Lease, OutboxPosition, Pending, PinnedQuery, Reader, Snapshot, Undone, View,
     replication,
@@ -91,6 +91,11 @@ impl<S: Snapshot> Watcher<S> {
     /// some of their items.
     pub fn scopes(watch: &Watch, caller: &Member) -> Result<Scopes> {
         Self::granted(watch, caller).map(|(scopes, _)| scopes)
+    }
+
+    /// The same, less what row filters leave out.
+    pub fn rows(watch: &Watch, caller: &Member) -> Result<Rows> {
+        Self::granted(watch, caller).map(|(scopes, rows)| rows.unwrap_or_else(|| scopes.into()))
     }
 
     /// As [`Self::scopes`], with the rows of them that may be seen, unless all may.
@@ -192,7 +197,11 @@ impl<S: Snapshot> Watcher<S> {
                 self.watch.scope.ns()
             )));
         }
-        if !view.replica.has_reached(self.position) || !scopes.iter().all(|it| view.holds_all(it)) {
+        let is_held = match &self.filtered {
+            Some(filtered) => view.holds_rows(&filtered.rows, None),
+            None => scopes.iter().all(|it| view.holds_all(it)),
+        };
+        if !view.replica.has_reached(self.position) || !is_held {
             return Err(Error::history_lost(
                 "this node no longer holds what the watch was following; start again from the current state",
             ));
@@ -344,8 +353,14 @@ impl ChangeBuilder<'_> {
         let Some(filtered) = &self.filtered else {
             return watched.filter_map(|it| self.change(it, time, pending).transpose()).collect();
         };
-        let mut changes = Vec::new();
+        let (mut changes, mut follows_marker) = (Vec::new(), false);
         for effect in watched {
+            // Each item of an itemised range delete has been reported by itself.
+            if std::mem::replace(&mut follows_marker, is_itemised_marker(effect.key()))
+                && !replication::covers(&filtered.rows.whole, effect.key())
+            {
+                continue;
+            }
             match filtered.narrow(effect, pending.then_some(self.has_stored)) {
                 Ok(Some(effect)) => changes.extend(self.change(&effect, time, pending)?),
                 Ok(None) => {}

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, Position, Result, Scopes, msgpack};
+use foreshore_model::{Error, FilteredScopes, Position, Result, Rows, Scopes, msgpack};
 use foreshore_storage::free_bytes;
 use foreshore_vector::{Bitmap, Graph, Points, SectionWriter, Sections};
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,8 @@ const MANIFEST: &str = "manifest";
 struct Manifest {
     position: Position,
     held: Scopes,
+    #[serde(default, skip_serializing_if = "FilteredScopes::is_empty")]
+    filtered: FilteredScopes,
     segments: Vec<SegmentEntry>,
     /// The keys of the head. Their contents are read from the store.
     head: Vec<Bytes>,
@@ -93,10 +95,13 @@ impl Folder {
         let has_shape = |file: &Sections| file.try_get::<u8>(0).map(|_| true);
         let Some(file) = ok_or_warn(Sections::open(&path, has_shape)) else { return Ok(None) };
         let manifest = msgpack::from_slice(file.get(0)).map_err(|cause| self.failed(cause));
-        let Some(Manifest { position, held, segments, head, unfit }) = ok_or_warn(manifest) else {
+        let Some(Manifest { position, held, filtered, segments, head, unfit }) =
+            ok_or_warn(manifest)
+        else {
             return Ok(None);
         };
-        (state.position, state.held, state.unfit) = (position, Arc::new(held), unfit);
+        (state.position, state.held, state.unfit) =
+            (position, Rows { whole: held, filtered }, unfit);
         for (section, &SegmentEntry { number, has_graph, must_rewrite }) in (1..).zip(&segments) {
             let Some(points) = ok_or_warn(Points::open(&self.points(number), state.spec.dim()))
             else {
@@ -142,7 +147,8 @@ impl Folder {
         };
         let manifest = Manifest {
             position: state.position,
-            held: Scopes::clone(&state.held),
+            held: state.held.whole.clone(),
+            filtered: state.held.filtered.clone(),
             segments: state.segments.iter().map(listed).collect(),
             head: state.head.keys().cloned().collect(),
             unfit: state.unfit,

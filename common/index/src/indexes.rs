@@ -39,7 +39,8 @@ pub struct Indexes<S> {
 /// The namespaces of which the view holds any part.
 fn held<S: Snapshot>(view: &View<S>) -> impl Iterator<Item = &Namespace> {
     let namespaces = view.catalog().namespaces.values().map(|ns| &**ns);
-    namespaces.filter(|ns| view.held.as_ref().is_some_and(|held| held.touches(&ns.name)))
+    let held = view.held_rows();
+    namespaces.filter(move |ns| held.touches(&ns.name))
 }
 
 /// The indexes that the node builds for itself.

@@ -18,7 +18,7 @@ use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
 use foreshore_model::{
     Error, Filter, Format, Found, Grant, Hit, Index, Item, Namespace, Query, Restriction, Result,
-    Scopes, Search, TextIndex, Timestamp, Vector, VectorIndex, limits, sort_by,
+    Rows, Scopes, Search, TextIndex, Timestamp, Vector, VectorIndex, limits, sort_by,
 };
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Direction, KeyRange, Reader, Snapshot, Table, View};
@@ -98,14 +98,9 @@ impl Ranking {
 }
 
 impl<'a, S: Snapshot> SearchRun<'a, S> {
-    /// As much of the search's scope as `grant` allows, with or without a row filter.
-    pub fn scopes(search: &Search, grant: &Grant) -> Result<Scopes> {
-        grant.confine_search(search).map(|rows| rows.bounds())
-    }
-
     /// Whether an edge can answer from this view. An index that it does not know may be new, so
     /// that case is left to the core.
-    pub fn is_possible(view: &View<S>, search: &Search, scopes: &Scopes) -> bool {
+    pub fn is_possible(view: &View<S>, search: &Search, rows: &Rows) -> bool {
         let ns = view.catalog().find_namespace(search.scope.ns());
         let has_metric = |name: &str| {
             view.catalog().plugins.contains_key(name)
@@ -116,7 +111,7 @@ impl<'a, S: Snapshot> SearchRun<'a, S> {
         };
         vectors.and_then(VectorIndex::plugin).is_none_or(has_metric)
             && (HAS_TEXT || text.is_none())
-            && scopes.iter().all(|scope| view.holds_all(scope))
+            && view.can_search(rows, search)
     }
 
     pub fn new(

@@ -14,8 +14,8 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
 use foreshore_model::{
-    ErrorKind, Index, Item, Namespace, Position, Result, Scopes, Timestamp, Vector, VectorIndex,
-    msgpack,
+    ErrorKind, Index, Item, Namespace, Position, Result, Rows, Scopes, Timestamp, Vector,
+    VectorIndex, msgpack,
 };
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Catalog, KeyRange, Replica, Snapshot, Table, View, replication};
@@ -104,8 +104,8 @@ pub(super) struct State {
     pub spec: Arc<Spec>,
     pub metric: Metric,
     pub position: Position,
-    /// The scopes that the node held when the namespace was last scanned.
-    pub held: Arc<Scopes>,
+    /// What the node held when the namespace was last scanned.
+    pub held: Rows,
     pub segments: Vec<Segment>,
     pub head: OrdMap<Bytes, Arc<HeadPoint>>,
     /// The memory that the head's documents take.
@@ -260,7 +260,8 @@ impl State {
 
     /// Whether replaying the view's log can bring this state up to the view.
     pub fn leads_to<S: Snapshot>(&self, view: &View<S>) -> bool {
-        view.held.as_ref() == Some(&self.held)
+        view.held.is_some()
+            && view.held_rows() == self.held
             && view.replica.has_reached(self.position)
             && self.position.seq >= view.log_floor().seq
     }
@@ -310,7 +311,7 @@ impl State {
     ) -> Result<Option<bool>> {
         check_deadline(deadline)?;
         let batch = view.log_after(self.position, LOG_STEP_BYTES)?;
-        let (items, held) = (keys::scope(Table::Item, &self.spec.ns, ""), self.held.clone());
+        let (items, held) = (keys::scope(Table::Item, &self.spec.ns, ""), self.held.bounds());
         // While an edge copies a new scope, commits flow for it before it is held.
         let is_ours = |effect: &&Effect| {
             items.contains(effect.key()) && replication::covers(&held, effect.key())

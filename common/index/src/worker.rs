@@ -15,8 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use foreshore_model::{
-    Error, IndexStage, IndexStatus, Item, Position, Query, Result, Scope, Scopes, Timestamp,
-    sort_by,
+    Error, IndexStage, IndexStatus, Item, Position, Query, Result, Rows, Scope, Timestamp, sort_by,
 };
 use foreshore_state::{Reader, Snapshot, View, keys};
 use foreshore_vector::{Bitmap, Build, Metric, Point, PointMeta, Points, Progress};
@@ -283,7 +282,7 @@ impl Worker {
             spec: self.spec.clone(),
             metric: metric()?,
             position: Position::ORIGIN,
-            held: Arc::default(),
+            held: Rows::default(),
             segments: Vec::new(),
             head: OrdMap::new(),
             document_bytes: 0,
@@ -314,20 +313,20 @@ impl Worker {
         state: &mut State,
         view: &View<S>,
     ) -> Result<()> {
-        let held =
-            view.held.clone().ok_or_else(|| Error::unavailable("the edge has no copy yet"))?;
+        let held = view.held.as_ref().map(|_| view.held_rows());
+        let held = held.ok_or_else(|| Error::unavailable("the edge has no copy yet"))?;
         let (ns, reader) = (&self.spec.ns, committed(view));
         let mut confirmed: Vec<_> =
             state.segments.iter().map(|it| Bitmap::new(it.points.count())).collect();
         state.take_head();
         (state.unfit, state.unfit_is_stale) = (0, false);
         self.read.store(0, Relaxed);
-        for scope in held.intersection(&Scopes::from(vec![Scope::new(&ns.name, "")])).iter() {
+        for scope in held.within(&Scope::new(&ns.name, "")).bounds().iter() {
             let mut rest = Some(Query::scope(scope.clone()));
             while let Some(query) = rest {
                 self.check_cancelled()?;
                 let page = reader.page(&query, || false)?;
-                for item in page.items {
+                for item in page.items.into_iter().filter(|it| view.keeps_current(&ns.name, it)) {
                     // A page's size leaves out its large values, so it bounds neither time nor memory.
                     self.check_cancelled()?;
                     match self.spec.text() {

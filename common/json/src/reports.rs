@@ -90,6 +90,7 @@ pub fn status(status: &Status, disk: Option<&DiskUse>) -> Value {
         "pending": status.pending,
         "rejected": status.rejected,
         "scopes": scopes(&status.scopes),
+        "filtered": filtered_scopes(&status.filtered),
         "copy": status.copy,
         "disk": disk,
         "problem": status.problem,

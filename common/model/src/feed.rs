@@ -6,13 +6,16 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub use crate::members::{MemberClass, Members};
-use crate::{Grant, Position, Scopes, Timestamp};
+use crate::{FilteredScopes, Grant, Position, Rows, Scopes, Timestamp};
 
 /// The part of the core's state that one edge holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReplicationFilter {
-    /// The records that it holds.
+    /// The records that it holds whole.
     pub scopes: Scopes,
+    /// The items that it holds by their values. Only an edge with the capability has any.
+    #[serde(default, skip_serializing_if = "FilteredScopes::is_empty")]
+    pub filtered: FilteredScopes,
     /// The edge's grant, which decides the catalog entries that it holds.
     pub grant: Grant,
     /// The members whose entries it holds: itself, and those that it serves.
@@ -23,7 +26,11 @@ pub struct ReplicationFilter {
 impl ReplicationFilter {
     /// Whether the two differ at most in their members.
     pub fn has_same_data(&self, other: &Self) -> bool {
-        self.scopes == other.scopes && self.grant == other.grant
+        self.scopes == other.scopes && self.filtered == other.filtered && self.grant == other.grant
+    }
+
+    pub fn rows(&self) -> Rows {
+        Rows { whole: self.scopes.clone(), filtered: self.filtered.clone() }
     }
 }
 
@@ -31,13 +38,20 @@ impl ReplicationFilter {
 ///
 /// The copy goes through the keys in order. Meanwhile commits are sent for `kept` and for the keys
 /// before `cursor`, so when the cursor reaches the end, all rows are at one position.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyPlan {
     /// What the edge will hold afterwards.
     pub target: ReplicationFilter,
     /// The scopes that the edge holds already, which stay live. None if the upstream cannot
     /// continue from the edge's position: the copy is then built apart, and swapped in whole.
     pub kept: Option<Scopes>,
+    /// The filtered scopes that stay live in a copy that has `kept`. Their rows are copied again, since
+    /// the target's lie among them.
+    #[serde(default, skip_serializing_if = "FilteredScopes::is_empty")]
+    pub kept_where: FilteredScopes,
+    /// The edge has just the target's filtered rows already, so the copy leaves them out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_filtered: bool,
     /// The members whose entries stay live in a copy that has `kept`. The edge drops the others
     /// at once, since it may not hear of their changes.
     #[serde(default, skip_serializing_if = "Members::is_everyone")]
@@ -50,10 +64,13 @@ pub struct CopyPlan {
 }
 
 /// Asks for a feed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Follow {
     pub wanted: Scopes,
+    /// The items that it wants besides, by their values.
+    #[serde(default, skip_serializing_if = "FilteredScopes::is_empty")]
+    pub wanted_where: FilteredScopes,
     /// The edge's position and what it holds. None if it has never finished a copy.
     pub held: Option<(Position, ReplicationFilter)>,
     /// An unfinished copy, and the position of what it has so far.
@@ -68,6 +85,14 @@ pub struct Follow {
 }
 
 impl Follow {
+    /// Whether the edge wants or holds anything under a filter. An upstream without the capability
+    /// would overlook what it holds, and leave those rows to go stale.
+    pub fn has_filters(&self) -> bool {
+        let held = self.held.iter().map(|(_, held)| held);
+        let mut filters = held.chain(self.copying.iter().map(|(_, plan)| &plan.target));
+        !self.wanted_where.is_empty() || filters.any(|it| !it.filtered.is_empty())
+    }
+
     /// Asks for the entries of `members`.
     #[must_use]
     pub fn serving(mut self, members: Members) -> Self {

@@ -72,6 +72,7 @@ pub mod sort_key;
 #[doc(hidden)]
 pub mod splice;
 mod status;
+mod subscription;
 mod template;
 mod text_index;
 mod time;

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::ptr;
 
 use bytes::Bytes;
+use smol_str::SmolStr;
 
 use crate::codec::{Decode, Decoder, Encoder};
 use crate::commit::{Batch, Effect, ITEM, MEMBER, RANGE_DELETED, ROW};
@@ -30,6 +31,13 @@ pub struct StoredEffect<'a> {
 impl StoredEffect<'_> {
     pub fn decode(&self) -> Result<Effect> {
         Effect::from_bytes(self.batch.slice_ref(self.encoded))
+    }
+
+    /// Of its commit.
+    pub fn author(&self) -> Result<String> {
+        let mut header = Decoder::new(self.batch.slice_ref(self.commit_header));
+        let (_, _): (Position, Timestamp) = (header.take()?, header.take()?);
+        header.take::<SmolStr>().map(String::from)
     }
 
     /// Its encoded size.

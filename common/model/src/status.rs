@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::units::format_size;
 use crate::{
-    Call, CallResult, EdgeState, Error, Fleet, Grant, Op, Position, Receipt, Role, Scopes,
-    Timestamp,
+    Call, CallResult, EdgeState, Error, FilteredScopes, Fleet, Grant, Op, Position, Receipt, Role,
+    Scopes, Timestamp,
 };
 
 /// How a node is doing.
@@ -33,8 +33,11 @@ pub struct Status {
     pub pending: u64,
     /// Entries that the core refused, and that nobody has retried or discarded.
     pub rejected: u64,
-    /// What the node holds.
+    /// What the node holds whole.
     pub scopes: Scopes,
+    /// What an edge holds besides, under row filters.
+    #[serde(default, skip_serializing_if = "FilteredScopes::is_empty")]
+    pub filtered: FilteredScopes,
     /// An edge's copy, while one is in progress.
     pub copy: Option<CopyStatus>,
     /// An edge that has just started, or made its first copy, cannot run its plugins yet.

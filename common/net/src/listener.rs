@@ -9,8 +9,8 @@ use std::time::Duration;
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_protocol::{
     CAPABILITIES, EdgeCapabilities, Enrolled, FILLS_PREVIOUS, Greeting, Hello, NOTICES, Notice,
-    OLDEST_PROTOCOL, PROTOCOL, QUIET, SERVED_MEMBERS, STREAM_CREDIT, SUBTREES, TEXT_INDEXES,
-    Welcome, ZSTD,
+    OLDEST_PROTOCOL, PROTOCOL, QUIET, ROW_FILTERS, SERVED_MEMBERS, STREAM_CREDIT, SUBTREES,
+    TEXT_INDEXES, Welcome, ZSTD,
 };
 use foreshore_storage::folder;
 use parking_lot::Mutex;
@@ -339,6 +339,7 @@ impl Handshake {
             [&ZSTD, &NOTICES, &TEXT_INDEXES, &STREAM_CREDIT].map(has);
         let edge = EdgeCapabilities {
             holds_subtrees: has(&SUBTREES),
+            holds_filtered: has(&ROW_FILTERS),
             fills_previous: has(&FILLS_PREVIOUS),
             keeps_quiet: has(&QUIET),
             names_members: has(&SERVED_MEMBERS),

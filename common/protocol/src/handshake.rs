@@ -27,7 +27,8 @@ pub const STREAM_CREDIT: &str = "stream_credit";
 pub const SERVED_MEMBERS: &str = "served_members";
 /// A node's capability of reading patches, in writes and in deliveries.
 pub const PATCHES: &str = "patches";
-/// A node's capability of reading the row filters of a grant. Any other would silently drop them.
+/// A node's capability of reading the row filters of a grant or a feed, which any other would silently
+/// drop, and an edge's of holding scopes under them.
 pub const ROW_FILTERS: &str = "row_filters";
 /// An edge's capability of keeping quiet when a heartbeat says to, and of prompting its feed.
 pub const QUIET: &str = "quiet";
@@ -56,6 +57,7 @@ pub const CAPABILITIES: &[&str] = &[
 #[derive(Clone, Copy, Debug)]
 pub struct EdgeCapabilities {
     pub holds_subtrees: bool,
+    pub holds_filtered: bool,
     pub fills_previous: bool,
     pub keeps_quiet: bool,
     pub names_members: bool,

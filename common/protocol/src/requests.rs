@@ -247,6 +247,11 @@ declare_requests! {
     where access: Access::Operator, retry: Idempotent, route: Route::Edge,
           stream: Shared, kind: Kind::Other, reply_bytes: 0;
 
+    /// Changes what the edge follows, to these scopes and the items under these filters.
+    SetFilteredScopes { scopes: model::Scopes, filtered: model::FilteredScopes } -> Done
+    where access: Access::Operator, retry: Idempotent, route: Route::Edge,
+          stream: Shared, kind: Kind::Other, reply_bytes: 0;
+
     /// Has the edge compare itself with the core.
     Verify { repair: bool } -> Verification(verify::Verification)
     where access: Access::Operator, retry: Harmless, route: Route::Edge,
@@ -289,6 +294,20 @@ declare_requests! {
 
     /// Asks for the rows of a range whose digest differed.
     Rows(range: Range<Bytes>) -> Rows(RowsReply)
+    where access: Access::Edge, retry: Harmless, route: Leader,
+          stream: Bulk, kind: Kind::Other, reply_bytes: CHUNK.max;
+
+    /// As `RangeDigests`, for an edge that also holds the items under these filters.
+    FilteredDigests {
+        scopes: model::Scopes,
+        filtered: model::FilteredScopes,
+        from: Bytes,
+    } -> RangeDigests(verify::RangeDigests)
+    where access: Access::Edge, retry: Harmless, route: Leader,
+          stream: Bulk, kind: Kind::Other, reply_bytes: CHUNK.max;
+
+    /// As `Rows`, for a range of which the edge holds only the items under these filters.
+    FilteredRows { filtered: model::FilteredScopes, range: Range<Bytes> } -> Rows(RowsReply)
     where access: Access::Edge, retry: Harmless, route: Leader,
           stream: Bulk, kind: Kind::Other, reply_bytes: CHUNK.max;
 
@@ -353,9 +372,12 @@ impl Request {
         self.rules().stream == Bulk
     }
 
-    /// Whether it gives a grant that needs the capability [`ROW_FILTERS`](crate::ROW_FILTERS).
+    /// Whether it gives a grant or a subscription that needs the capability [`ROW_FILTERS`](crate::ROW_FILTERS).
     pub fn gives_row_filters(&self) -> bool {
         match self {
+            Self::SetFilteredScopes { .. }
+            | Self::FilteredDigests { .. }
+            | Self::FilteredRows { .. } => true,
             Self::Invite(invite) => invite.grant.has_filters(),
             Self::Admin { change, .. } => match &**change {
                 admin::Admin::AddBearer { grant, .. } | admin::Admin::SetGrant { grant, .. } => {

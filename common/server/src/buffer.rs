@@ -67,8 +67,10 @@ impl<N: Node> Buffer<N> {
         let (position, outcomes) = {
             let (view, mut now) = (self.node.view(), self.node.now());
             let (reader, author) = (view.reader(now), &cx.caller.member);
-            let held = view.held.as_deref();
-            (view.position(), prepare_to_queue((&reader, held), author, &mut write, &mut now, &[])?)
+            (
+                view.position(),
+                prepare_to_queue((&reader, &*view), author, &mut write, &mut now, &[])?,
+            )
         };
         // The stamps have already broken any ties between operations of this write.
         for (op, stamp) in write.ops.iter_mut().zip(&write.stamps) {

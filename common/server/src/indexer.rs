@@ -37,7 +37,7 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
     let building = Arc::new(Mutex::new(()));
     loop {
         let (view, indexes) = (node.view(), node.indexes().clone());
-        let (catalog, held) = (view.replica.catalog.clone(), view.held.clone());
+        let (catalog, held) = (view.replica.catalog.clone(), view.held_rows());
         let Ok((workers, is_replacing)) = blocking(move || Ok(indexes.reconcile(&view))).await
         else {
             return;
@@ -57,7 +57,7 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
             let now = view.catalog();
             !now.namespaces.ptr_eq(&catalog.namespaces)
                 || !now.plugins.ptr_eq(&catalog.plugins)
-                || view.held != held
+                || view.held_rows() != held
         };
         if is_replacing {
             sleep(TICK).await;

@@ -137,6 +137,8 @@ pub struct Catalog {
     sharers: Groups,
     /// The incarnations that may have range tombstones, in order. Reads of the others skip that lookup.
     range_deleted: Arc<Vec<u32>>,
+    /// The namespaces, or `*`, that any grant has read under a filter since the catalog was loaded.
+    filtered: NameSet,
     /// Replaced by another allocation whenever a member is removed, its name passes to a new key, or an
     /// issuer changes.
     revocations: Arc<()>,
@@ -187,6 +189,9 @@ impl Catalog {
             (Entry::Cluster | Entry::Epoch(_), None) => {}
             (Entry::Grant(name), _) => {
                 set(&mut self.shared_grants, name, entry, row)?;
+                if let Some(grant) = self.shared_grants.get(name).cloned() {
+                    self.note_filters(&grant);
+                }
                 let sharers = Vec::from_iter(self.sharers(name).map(|it| self.resolve(it)));
                 for member in sharers {
                     self.members.insert(member.name.clone(), Arc::new(member));
@@ -197,6 +202,9 @@ impl Catalog {
                     self.revocations = Arc::default();
                 }
                 set(&mut self.issuers, name, entry, row)?;
+                if let Some(issuer) = self.issuers.get(name).cloned() {
+                    self.note_filters(&issuer.grant);
+                }
             }
             (Entry::Member(name), _) => {
                 self.set_member(name, row.map(|row| entry.decode(row)).transpose()?);
@@ -227,6 +235,15 @@ impl Catalog {
         }
     }
 
+    fn note_filters(&mut self, grant: &Grant) {
+        grant.read_where.iter().for_each(|part| self.filtered.insert(part.scope().ns()));
+    }
+
+    /// False only if no grant reads the namespace under a row filter.
+    pub fn may_have_filtered_readers(&self, ns: &str) -> bool {
+        self.filtered.iter().any(|name| name == ns || name == "*")
+    }
+
     fn set_epoch(&mut self, first: u64, epoch: Epoch) {
         let epochs = Arc::make_mut(&mut self.epochs);
         match epochs.binary_search_by_key(&first, |(first, _)| *first) {
@@ -252,6 +269,7 @@ impl Catalog {
             }
         }
         let Some(mut member) = member else { return };
+        self.note_filters(&member.grant);
         if member.role != Role::Edge {
             self.clients.insert(name);
         }

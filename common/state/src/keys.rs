@@ -245,6 +245,23 @@ pub fn patch_marked_by(key: &[u8]) -> Option<u64> {
     rest.try_into().ok().map(u64::from_be_bytes)
 }
 
+/// The key that a commit removes just before a range delete that is *itemised*: the commit has already
+/// deleted, one by one, every item that it hides. No row ever has this key, and relays of any version
+/// pass it on.
+pub fn itemised_marker(ns: &Namespace, id: &str) -> Bytes {
+    scoped(Table::FutureStamp, ns, id, &[0])
+}
+
+pub fn is_itemised_marker(key: &[u8]) -> bool {
+    Table::FutureStamp.holds(key) && Scoped::split(key).is_some_and(|it| it.rest == Some(&[0][..]))
+}
+
+/// The name of the namespace in a scoped key, an index entry, or the start of a range of either.
+pub fn namespace_in(key: &[u8]) -> Option<&str> {
+    let name = key.get(1..)?.split(|byte| *byte == 0).next()?;
+    str::from_utf8(name).ok()
+}
+
 /// The keys that an effect writes or hides.
 pub fn written_by(effect: &Effect) -> KeyRange {
     match effect {

@@ -20,6 +20,7 @@ mod catalog;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
 pub mod fields;
+mod holdings;
 pub mod keys;
 mod live;
 mod log;
@@ -47,6 +48,7 @@ pub use aggregate::{AggregateReads, Aggregation};
 pub use bloom::BloomFilter;
 pub use candidates::Candidates;
 pub use catalog::{ByName, Catalog, Coverage, CoveredSince, Entry, Tickets};
+pub use holdings::Partial;
 pub use keys::{Table, meta_key};
 pub use live::LiveQuery;
 pub use log::{BatchRecord, CommitLog, Retention};

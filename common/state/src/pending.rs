@@ -347,6 +347,11 @@ impl Pending {
             || self.cells.range(writes_in(items)).next().is_some()
     }
 
+    /// The items in a range that have pending patches, whether or not those show.
+    pub(crate) fn patched_in(&self, items: KeyRange) -> impl Iterator<Item = &Bytes> {
+        self.patch_counts.range(items).map(|(key, _)| key)
+    }
+
     pub fn entries_after(&self, entry: u64) -> impl Iterator<Item = (u64, &Arc<[Effect]>)> {
         self.entries.range(entry + 1..).map(|(entry, kept)| (*entry, kept.effects()))
     }

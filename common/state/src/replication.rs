@@ -4,8 +4,9 @@
 //! catalog entries that concern its grant, and those of itself and the members that it serves. It
 //! gets the current rows through a *copy* ([`read_chunk`]), and later changes through its feed
 //! ([`Message`]). Both apply the same rules, so they yield the same rows, and neither reveals
-//! anything outside the grant.
+//! anything outside the grant. `filtered` has the rules for scopes with a row filter.
 
+mod filtered;
 mod issuer_rows;
 mod member_rows;
 #[cfg(test)]
@@ -20,24 +21,31 @@ use foreshore_model::codec::{Encode, Encoder};
 use foreshore_model::commit::Batch;
 use foreshore_model::feed::{CopyPlan, FeedEvent, Members, ReplicationFilter};
 use foreshore_model::splice::{Choice, StoredEffect};
-use foreshore_model::{Grant, Result, Scope, Scopes, sort_by};
+use foreshore_model::{Grant, Result, Rows, Scope, Scopes, sort_by};
 
+use self::filtered::Chooser;
+pub use self::filtered::{Selection, kept_where};
 use self::member_rows::Expander;
 pub use self::member_rows::{concerns_client, member_for};
 use crate::keys::{self, Scoped};
 use crate::{Catalog, Entry, KeyRange, Snapshot, Table, View, fields, previous};
 
+/// A chunk reads up to this many times its size, in search of the items that match a filter.
+const READ_PER_BYTE_SENT: usize = 64;
+
 /// What an edge with this grant holds if it follows `wanted`: that data, and the plugins it may
 /// call. It has no members yet.
-pub fn granted(wanted: &Scopes, grant: &Grant) -> ReplicationFilter {
+pub fn granted(wanted: &Rows, grant: &Grant) -> ReplicationFilter {
     let plugins = if grant.calls_every_plugin() {
         vec![String::new()]
     } else {
         grant.call.iter().map(|plugin| plugin_record(plugin)).collect()
     };
     let plugins = plugins.into_iter().map(|record| Scope::new(PLUGIN_NAMESPACE, record)).collect();
+    let Rows { whole, filtered } = wanted.intersection(&grant.readable());
     ReplicationFilter {
-        scopes: wanted.intersection(&grant.read).union(&plugins),
+        scopes: whole.union(&plugins),
+        filtered,
         grant: grant.clone(),
         members: Members::none(),
     }
@@ -46,7 +54,8 @@ pub fn granted(wanted: &Scopes, grant: &Grant) -> ReplicationFilter {
 /// An edge's grant, with the metrics that it needs in order to search what it may read, and the
 /// validators of what it may write.
 pub fn with_metrics(grant: &Grant, catalog: &Catalog) -> Grant {
-    let readable = catalog.namespaces.values().filter(|ns| grant.read.touches(&ns.name));
+    let rows = grant.readable();
+    let readable = catalog.namespaces.values().filter(|ns| rows.touches(&ns.name));
     let metrics = readable.flat_map(|ns| &ns.vector_indexes).filter_map(|index| index.plugin());
     let is_writable = |ns: &str| grant.write.touches(ns) || grant.write_where.touches(ns);
     let validators = catalog.namespaces.values().filter_map(|ns| {
@@ -77,6 +86,8 @@ fn shares_entry(grant: &Grant, entry: Entry) -> bool {
 /// What decides the part of the log that one edge is sent.
 #[derive(Clone, Copy, Debug)]
 pub struct Message<'a> {
+    /// The edge's name.
+    pub edge: &'a str,
     pub filter: &'a ReplicationFilter,
     /// Effects on rows that are still to be copied are left out.
     pub copy: Option<&'a CopyPlan>,
@@ -88,8 +99,8 @@ impl Message<'_> {
     /// The edge's part of `effects`, as one batch with the positions and time of `header`. None if it
     /// has no part in them. `view` has reached their end.
     ///
-    /// Fails as history lost if a shared grant changes more than a message can hold. The edge then
-    /// needs a copy.
+    /// Fails as history lost if a shared grant changes more than a message can hold, or if the log does
+    /// not say which of the edge's filtered items are gone. The edge then needs a copy.
     pub fn splice<S: Snapshot>(
         &self,
         view: &View<S>,
@@ -98,13 +109,16 @@ impl Message<'_> {
     ) -> Result<Option<FeedEvent>> {
         let stored_bytes = effects.iter().map(StoredEffect::size).sum();
         let mut expander = Expander::new(view, self.filter, self.copy.is_some(), stored_bytes);
-        previous::splice(effects, header, self.max_previous, |it| self.choose(it, &mut expander))
+        let mut by_value = Chooser::new(*self);
+        let choose = |it: &StoredEffect| self.choose(it, &mut expander, &mut by_value);
+        previous::splice(effects, header, self.max_previous, choose)
     }
 
     fn choose<S: Snapshot>(
         &self,
         effect: &StoredEffect,
         expander: &mut Expander<S>,
+        by_value: &mut Chooser,
     ) -> Result<Choice> {
         let ReplicationFilter { scopes, grant, .. } = self.filter;
         if let Some(entry) = Entry::parse(effect.key) {
@@ -128,8 +142,10 @@ impl Message<'_> {
         let is_copied = |copy: &CopyPlan| {
             *subject < *copy.cursor || copy.kept.as_ref().is_some_and(|kept| covers(kept, subject))
         };
-        let is_held = covers(scopes, subject) && self.copy.is_none_or(is_copied);
-        Ok(if is_held { Choice::Keep } else { Choice::Skip })
+        if !covers(scopes, subject) {
+            return by_value.choose(effect);
+        }
+        Ok(if self.copy.is_none_or(is_copied) { Choice::Keep } else { Choice::Skip })
     }
 }
 
@@ -150,7 +166,8 @@ pub fn ranges(scopes: &Scopes, catalog: &Catalog) -> Vec<KeyRange> {
     ranges
 }
 
-/// The stored rows that a copy has yet to read, as ascending disjoint ranges.
+/// The stored rows that a copy has yet to read, as ascending disjoint ranges. Filtered scopes are left
+/// out, since their size says nothing of what the edge will hold.
 pub fn still_to_copy(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
     let (mut left, members) = (ranges_left(plan, catalog), Entry::Member("").key());
     left.retain(|range| !range.start.starts_with(&members));
@@ -178,11 +195,26 @@ fn ranges_left(plan: &CopyPlan, catalog: &Catalog) -> Vec<KeyRange> {
     .collect()
 }
 
+/// The ranges that a copy has yet to read, in order, each with whether it is of a filtered scope.
+fn all_ranges_left(plan: &CopyPlan, catalog: &Catalog) -> Vec<(KeyRange, bool)> {
+    let mut left = Vec::from_iter(ranges_left(plan, catalog).into_iter().map(|it| (it, false)));
+    if !plan.keeps_filtered && !plan.target.filtered.is_empty() {
+        let filtered = Selection::of(&plan.target).ranges(&plan.target.scopes, catalog).into_iter();
+        let filtered = filtered.map(|range| range.start.max(plan.cursor.clone())..range.end);
+        left.extend(filtered.filter(|range| !range.is_empty()).map(|range| (range, true)));
+        sort_by(&mut left, |a, b| a.0.start.cmp(&b.0.start));
+    }
+    left
+}
+
 /// The next `max_bytes` or so of a copy, as an encoded list of rows, and the key that the chunk after
 /// it starts at, if any.
+///
+/// That key tells the edge of no item outside its filters. So it may lag behind what has been read, and
+/// `searched_to` is then set: no item between the two matches, and the next chunk need not read them.
 pub fn read_chunk<S: Snapshot>(
     view: &View<S>,
-    plan: &CopyPlan,
+    (plan, searched_to): (&CopyPlan, &mut Option<Bytes>),
     max_bytes: usize,
 ) -> Result<(Bytes, Option<Bytes>)> {
     let (catalog, grant) = (view.catalog(), &plan.target.grant);
@@ -191,7 +223,8 @@ pub fn read_chunk<S: Snapshot>(
     let mut out = Encoder::with_headroom(max_bytes + max_bytes / 16);
     let (start, mut count, mut until) = (out.offset(), 0u64, None);
     let members = Entry::Member("").key();
-    for range in ranges_left(plan, catalog) {
+    let searched = searched_to.take();
+    for (range, is_filtered) in all_ranges_left(plan, catalog) {
         let has_entries = indexed.iter().any(|items| items.contains(&range.start));
         let mut add = |key: &[u8], row: &[u8]| -> Result<ControlFlow<()>> {
             if out.offset() - start >= max_bytes {
@@ -222,6 +255,18 @@ pub fn read_chunk<S: Snapshot>(
             if let Some((key, row)) = issuer_rows::own_row(&plan.target) {
                 // It is the only member's row, so nothing follows it in this range.
                 let _ = add(&key, &row)?;
+            }
+        } else if is_filtered {
+            let from = searched.clone().filter(|key| range.contains(key));
+            let (items, mut next) = (from.unwrap_or(range.start.clone())..range.end, range.start);
+            let most = max_bytes.saturating_mul(READ_PER_BYTE_SENT);
+            let mut add = |key: &[u8], row: &[u8]| {
+                next = keys::successor(key);
+                add(key, row)
+            };
+            *searched_to = Selection::of(&plan.target).visit(view, items, most, &mut add)?;
+            if searched_to.is_some() {
+                until = Some(next);
             }
         } else {
             view.snapshot.visit(range, |key, row| {

@@ -14,7 +14,9 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
 use foreshore_model::units::format_size;
-use foreshore_model::{Error, Mode, Namespace, Position, Query, Result, Scopes, Value, limits};
+use foreshore_model::{
+    Error, Mode, Namespace, Position, Query, Result, Scope, Scopes, Value, limits,
+};
 
 use crate::keys::{self, Scoped};
 use crate::{Catalog, KeyRange, Layered, Overlay, Reader, Snapshot, Table, View, replication};
@@ -41,8 +43,8 @@ impl<S: Snapshot> Rewound<S> {
     /// Starts to rewind `view` to `position`, for a reader of `query`.
     pub fn new(view: Arc<View<S>>, position: Position, query: &Query) -> Result<Self> {
         let Query { scope, one_record, .. } = query;
-        let is_held =
-            view.holds_all(scope) || *one_record && view.holds(scope.ns(), scope.prefix());
+        let record = one_record.then(|| Scope::around(scope.ns(), scope.prefix()));
+        let is_held = view.holds_matches(record.as_ref().unwrap_or(scope), query);
         if !is_held || !view.replica.has_reached(position) {
             return Err(too_old("this node no longer holds that data"));
         }

@@ -11,7 +11,8 @@ use foreshore_model::commit::Batch;
 use foreshore_model::{Error, Position, Result, Scope, Scopes, Timestamp};
 
 use crate::{
-    Catalog, CommitLog, Direction, KeyRange, Pending, Reader, Replica, Retention, Row, Snapshot,
+    Catalog, CommitLog, Direction, KeyRange, Partial, Pending, Reader, Replica, Retention, Row,
+    Snapshot,
 };
 
 static EVERYTHING: LazyLock<Arc<Scopes>> = LazyLock::new(|| {
@@ -27,6 +28,8 @@ pub struct View<S> {
     pub log: CommitLog,
     /// The scopes of which the snapshot holds everything. None before an edge's first copy.
     pub held: Option<Arc<Scopes>>,
+    /// What it holds besides, under row filters. Whenever this changes, `held` is allocated anew.
+    pub partial: Option<Arc<Partial>>,
     pub pending: Pending,
 }
 
@@ -34,7 +37,7 @@ impl<S: Snapshot> View<S> {
     /// The view of a core, which holds everything and has nothing pending.
     pub fn new(snapshot: S, replica: Replica, log: CommitLog) -> Self {
         let held = Some(EVERYTHING.clone());
-        Self { snapshot, replica, log, held, pending: Pending::default() }
+        Self { snapshot, replica, log, held, partial: None, pending: Pending::default() }
     }
 
     /// As [`Self::new`], with no history before the replica's position.

@@ -74,7 +74,9 @@ impl<Old: Snapshot, New: Snapshot> Fork<'_, Old, New> {
 
     fn lost_puts(&self, ns: &Namespace, mut keep: impl FnMut(&Item) -> Result<()>) -> Result<()> {
         let reader = self.old_reader();
-        each_item(&reader, &held_of(self.old, ns), |mut item| {
+        // Under a filter it has puts to save, but cannot tell a delete from an eviction.
+        let reached = self.old.held_rows().within(&Scope::new(&ns.name, "")).bounds();
+        each_item(&reader, &reached, |mut item| {
             if self.new.replica.has_reached(item.version.0) {
                 return Ok(());
             }

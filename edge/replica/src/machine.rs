@@ -5,10 +5,11 @@
 //! those commits through an overlay that indexes the log, and is flushed to the state file later,
 //! in large sorted batches.
 //!
-//! The child modules add the methods for opening, for receiving a copy, for the outbox, and for
-//! undoing.
+//! The child modules add the methods for opening, for receiving a copy, for row filters, for the
+//! outbox, and for undoing.
 
 mod copy;
+mod filtered;
 mod queue;
 mod recovery;
 #[cfg(test)]
@@ -24,7 +25,9 @@ use foreshore_model::catalog::Cluster;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{FeedEvent, Follow, Members, ReplicationFilter};
-use foreshore_model::{CopyStatus, Error, Grant, Position, Result, Scopes, Timestamp, limits};
+use foreshore_model::{
+    CopyStatus, Error, Grant, Position, Result, Rows, Scopes, Timestamp, limits,
+};
 use foreshore_state::{Edit, Overlay, Replica, Retention, Snapshot, View, meta_key, previous};
 
 use crate::log::{self, EdgeLog, LoggedBatch};
@@ -90,8 +93,8 @@ pub struct Time {
 /// The state of replication, as of the last sync.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SyncStatus {
-    /// The scopes that the current feed was opened for.
-    pub wanted: Scopes,
+    /// What the current feed was opened for.
+    pub wanted: Rows,
     /// The current feed has caught up, and has finished any copy.
     pub is_live: bool,
     /// When, by the core's clock, the edge last held all that the core had.
@@ -221,6 +224,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             replica: self.replica.clone(),
             log: self.log.commits().clone(),
             held: self.state.held(),
+            partial: self.state.partial(),
             pending: self.outbox.pending().clone(),
         }
     }
@@ -235,7 +239,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     /// Marks the current feed as ended, and returns the request that opens one for `wanted`. An edge
     /// that serves others adds them with [`Follow::serving`].
-    pub fn end_feed(&mut self, wanted: Scopes) -> Follow {
+    pub fn end_feed(&mut self, wanted: impl Into<Rows>) -> Follow {
+        let wanted: Rows = wanted.into();
         (self.status.is_live, self.status.wanted) = (false, wanted.clone());
         self.is_feed_broken = false;
         let position = self.replica.position;
@@ -249,7 +254,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             held.grant = Grant::default();
         }
         Follow {
-            wanted,
+            wanted: wanted.whole,
+            wanted_where: wanted.filtered,
             held: held.map(|filter| (position, filter)),
             copying: self.next.as_ref().and_then(StagedCopy::progress).or(in_place),
             has_alternatives: false,
@@ -273,23 +279,30 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     fn take_event(&mut self, event: FeedEvent) -> Result<()> {
         match event {
+            FeedEvent::Batch(encoded) if self.follows_filters() => {
+                self.apply_filtered(Batch::from_bytes(encoded)?)
+            }
             FeedEvent::Batch(encoded) => match &mut self.next {
                 Some(staged) => staged.apply(&Batch::from_bytes(encoded)?),
                 None => self.apply(&encoded),
             },
             FeedEvent::Elided(elided) => {
                 let mut batch = Batch::from_bytes(elided.batch)?;
-                if let Some(staged) = &mut self.next {
-                    return staged.apply(&batch);
+                if self.next.is_none() {
+                    let rows = self.snapshot();
+                    previous::fill(&mut batch, &elided.effects, |key| match rows.get(key) {
+                        // One unreadable row must not hold up the commit that replaces it.
+                        Err(_) if !self.is_damaged() => Ok(None),
+                        row => row,
+                    })?;
                 }
-                let rows = self.snapshot();
-                previous::fill(&mut batch, &elided.effects, |key| match rows.get(key) {
-                    // One unreadable row must not hold up the commit that replaces it.
-                    Err(_) if !self.is_damaged() => Ok(None),
-                    row => row,
-                })?;
-                drop(rows);
-                self.apply(&batch.to_bytes())
+                if self.follows_filters() {
+                    return self.apply_filtered(batch);
+                }
+                match &mut self.next {
+                    Some(staged) => staged.apply(&batch),
+                    None => self.apply(&batch.to_bytes()),
+                }
             }
             FeedEvent::CaughtUp { as_of, .. } => {
                 self.status.is_live = true;

@@ -19,7 +19,7 @@ use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
 use foreshore_model::{Mode, Op, Patch, Result, Timestamp, Write};
 use foreshore_state::keys::{self, Scoped};
-use foreshore_state::{Catalog, Pending, Place, Reader, Snapshot, View, replication};
+use foreshore_state::{Catalog, Pending, Place, Reader, Snapshot, View};
 
 /// The first entry to apply to a cell that must be computed from the committed item. No entry has
 /// this number.
@@ -184,7 +184,7 @@ impl Patches {
                 pending.clear_patched(&key);
                 self.bases.remove(&key);
             }
-            if !view.held.as_ref().is_some_and(|held| replication::covers(held, &key)) {
+            if !view.has_base(&key, pending) {
                 continue;
             }
             let refreshed = self

@@ -17,8 +17,8 @@ use foreshore_model::commit::Effect;
 use foreshore_model::feed::{CopyPlan, Members, ReplicationFilter};
 use foreshore_model::{CopyStatus, Error, Grant, Position, Result, Scopes, Timestamp};
 use foreshore_state::{
-    Coverage, CoveredSince, Direction, Edit, KeyRange, Revision, RowCache, Snapshot, Store, Table,
-    keys, meta_key,
+    Coverage, CoveredSince, Direction, Edit, KeyRange, Partial, Revision, RowCache, Snapshot,
+    Store, Table, keys, meta_key,
 };
 use serde::{Deserialize, Serialize};
 
@@ -181,6 +181,7 @@ pub(crate) struct State<S: Storage> {
     file: StateFileSnapshot<S>,
     meta: StateMeta,
     held: Option<Arc<Scopes>>,
+    partial: Option<Arc<Partial>>,
     /// The overlay that `flush` is writing.
     flushing: Memtable,
     /// The running flush, and the position that the file will have after it.
@@ -209,6 +210,7 @@ impl<S: Storage> State<S> {
         let meta = StateMeta::load(&file)?;
         Ok(Self {
             held: meta.held.as_ref().map(|filter| Arc::new(filter.scopes.clone())),
+            partial: meta.held.as_ref().and_then(Partial::of).map(Arc::new),
             last_commit: (meta.position, now),
             store,
             file,
@@ -237,6 +239,10 @@ impl<S: Storage> State<S> {
 
     pub fn held(&self) -> Option<Arc<Scopes>> {
         self.held.clone()
+    }
+
+    pub fn partial(&self) -> Option<Arc<Partial>> {
+        self.partial.clone()
     }
 
     /// A damaged file takes no more flushes. What the overlay and the caches hold is still read.
@@ -373,8 +379,9 @@ impl<S: Storage> State<S> {
         self.file = self.store.snapshot()?;
         self.cache.update(std::mem::take(&mut self.unpublished).iter().chain(&edits));
         let held = self.meta.held.as_ref().map(|filter| &filter.scopes);
-        if held != self.held.as_deref() {
-            self.held = held.cloned().map(Arc::new);
+        let partial = self.meta.held.as_ref().and_then(Partial::of);
+        if held != self.held.as_deref() || partial.as_ref() != self.partial.as_deref() {
+            (self.held, self.partial) = (held.cloned().map(Arc::new), partial.map(Arc::new));
         }
         Ok(())
     }

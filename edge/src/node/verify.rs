@@ -10,12 +10,12 @@ use bytes::Bytes;
 use foreshore_edge_replica::{changes_between, check_still_holds};
 use foreshore_model::codec::Decode;
 use foreshore_model::verify::{Difference, RangeDigests, Summary, Verification};
-use foreshore_model::{Error, ErrorKind, Position, Result, Scopes, limits};
+use foreshore_model::{Error, ErrorKind, FilteredScopes, Position, Result, Scopes, limits};
 use foreshore_protocol::{Reply, Request};
 use foreshore_server::digests::summarise;
 use foreshore_server::{Node, RequestContext, blocking, wait_for_position};
 use foreshore_state::keys::Scoped;
-use foreshore_state::{KeyRange, Layered, View};
+use foreshore_state::{KeyRange, Layered, View, replication};
 use tokio::time::Instant;
 
 use super::EdgeNode;
@@ -56,7 +56,9 @@ impl EdgeNode {
     }
 
     async fn compare(&self, repair: bool, deadline: Instant) -> Result<Verification> {
-        let held = self.view().held.clone();
+        let view = self.view();
+        let (held, filtered) = (view.held.clone(), view.held_rows().filtered);
+        drop(view);
         let held =
             held.ok_or_else(|| Error::unavailable("this edge has not finished its first copy"))?;
         let (mut found, mut next, mut differs_until) =
@@ -64,7 +66,11 @@ impl EdgeNode {
         while let Some(from) = next {
             // This view is kept while the core answers, however long the caller is willing to wait.
             let (before, deadline) = (self.view(), deadline.min(Instant::now() + limits::VIEW_AGE));
-            let request = Request::RangeDigests { scopes: Scopes::clone(&held), from };
+            let scopes = Scopes::clone(&held);
+            let request = match filtered.is_empty() {
+                true => Request::RangeDigests { scopes, from },
+                false => Request::FilteredDigests { scopes, filtered: filtered.clone(), from },
+            };
             let digests = match self.ask_core(request, deadline).await? {
                 Reply::RangeDigests(digests) => digests.into_inner(),
                 other => return Err(other.unexpected()),
@@ -77,7 +83,7 @@ impl EdgeNode {
                     differs_until.replace(core.range.end.clone()) == Some(core.range.start.clone());
                 add_difference(&mut found.differences, describe(&core, &edge), adjoins);
                 if repair {
-                    self.copy_again(core.range, &held, deadline).await?;
+                    self.copy_again(core.range, (&held, &filtered), deadline).await?;
                 }
             }
         }
@@ -87,17 +93,24 @@ impl EdgeNode {
     async fn copy_again(
         &self,
         mut range: KeyRange,
-        held: &Arc<Scopes>,
+        (held, filtered): (&Arc<Scopes>, &FilteredScopes),
         deadline: Instant,
     ) -> Result<()> {
+        let is_whole = filtered.is_empty()
+            || replication::ranges(held, self.view().catalog())
+                .iter()
+                .any(|it| it.contains(&range.start));
         while !range.is_empty() {
-            let (position, rows, until) =
-                match self.ask_core(Request::Rows(range.clone()), deadline).await? {
-                    Reply::Rows(foreshore_protocol::RowsReply { position, rows, until }) => {
-                        (position, Decode::from_bytes(rows)?, until)
-                    }
-                    other => return Err(other.unexpected()),
-                };
+            let request = match is_whole {
+                true => Request::Rows(range.clone()),
+                false => Request::FilteredRows { filtered: filtered.clone(), range: range.clone() },
+            };
+            let (position, rows, until) = match self.ask_core(request, deadline).await? {
+                Reply::Rows(foreshore_protocol::RowsReply { position, rows, until }) => {
+                    (position, Decode::from_bytes(rows)?, until)
+                }
+                other => return Err(other.unexpected()),
+            };
             self.view_at(position, held, deadline).await?;
             let start = std::mem::replace(&mut range.start, until.clone());
             // The indexes are told before the repair, in case of a crash, and again afterwards,

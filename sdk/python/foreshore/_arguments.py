@@ -85,8 +85,12 @@ def _object(given: Mapping[str, object]) -> bytes:
     )
 
 
+def pairs(given: Pairs) -> list[tuple[str, str]]:
+    return list(given.items() if isinstance(given, Mapping) else given)
+
+
 def _pairs(given: Pairs) -> bytes:
-    return _json.encode(list(given.items() if isinstance(given, Mapping) else given))
+    return _json.encode(pairs(given))
 
 
 _ENCODERS: dict[str, Callable[[Any], bytes]] = {

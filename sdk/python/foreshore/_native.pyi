@@ -143,7 +143,7 @@ def wipe(dir: Path, force: bool) -> Task[tuple[()]]: ...
 def share(
     dir: Path,
     identity: tuple[str | None, SignIn | None],
-    follow: Sequence[str] | None,
+    follow: tuple[Sequence[str] | None, Sequence[str]],
     upstreams: Sequence[str],
     memory_budget: str | None,
     outbox_limit: str | None,

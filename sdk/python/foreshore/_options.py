@@ -22,6 +22,7 @@ class EdgeOptions(TypedDict, total=False):
     token: Token | None
     user: tuple[str, str] | None
     follow: Iterable[str]
+    follow_where: Pairs
     upstreams: Iterable[str]
     memory_budget: int | str
     outbox_limit: int | str

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import _arguments as arguments
 from . import _fork, _json, _native, _tokens
-from ._arguments import Duration, Folder, keywords
+from ._arguments import Duration, Folder, Pairs, keywords
 from ._errors import InvalidError
 from ._operations import Op
 
@@ -27,6 +27,7 @@ def share(
     token: _tokens.Token | None = None,
     user: tuple[str, str] | None = None,
     follow: Iterable[str] | None = None,
+    follow_where: Pairs = (),
     upstreams: Iterable[str] = (),
     memory_budget: int | str | None = None,
     outbox_limit: int | str | None = None,
@@ -34,7 +35,8 @@ def share(
     # The program may change its directory long before it takes the edge over.
     path = Path(folder).absolute()
     _fork.register(path)
-    scopes = None if follow is None else arguments.names(follow)
+    filtered = [text for scope, where in arguments.pairs(follow_where) for text in (scope, where)]
+    scopes = (None if follow is None else arguments.names(follow), filtered)
     budget, limit = (None if size is None else str(size) for size in (memory_budget, outbox_limit))
     sign_in = None
     if url is not None and token is not None:

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use foreshore::units::{parse_duration, parse_size};
 use foreshore::{Bytes, Db, EdgeOptions, Error, Found, Get, Query, Result, Scope, SignOut, Values};
+use foreshore_json::options::filtered_scopes;
 use foreshore_json::results;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -80,7 +81,7 @@ pub fn wipe(dir: PathBuf, force: bool) -> Task {
 pub fn share(
     dir: PathBuf,
     identity: (Option<String>, Option<PyRef<SignIn>>),
-    follow: Option<Vec<String>>,
+    follow: (Option<Vec<String>>, Vec<String>),
     upstreams: Vec<String>,
     memory_budget: Option<&str>,
     outbox_limit: Option<&str>,
@@ -90,7 +91,8 @@ pub fn share(
     let (ticket, user) = identity;
     (options.ticket, options.upstreams) = (ticket, upstreams);
     options.sign_in = user.and_then(|user| user.take());
-    options.follow = follow.as_deref().map(scopes).transpose()?;
+    options.follow = follow.0.as_deref().map(scopes).transpose()?;
+    options.follow_where = filtered_scopes(&follow.1).map_err(raised)?;
     options.memory_budget = size(memory_budget, options.memory_budget)?;
     options.outbox_bytes = size(outbox_limit, options.outbox_bytes)?;
     Ok(opening(Db::share(options)))

@@ -105,7 +105,7 @@ impl Db {
         let defined = self.with_read_level(ReadLevel::Latest).namespace(ns).await?;
         defined.check_has_index(name)?;
         let status = self.status().await?;
-        if status.copy.is_none() && !status.scopes.touches(ns) {
+        if status.copy.is_none() && !status.scopes.touches(ns) && !status.filtered.touches(ns) {
             return Err(Error::not_found(format!(
                 "this edge holds none of {ns:?}, so it has no index of it"
             )));

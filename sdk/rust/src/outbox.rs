@@ -2,7 +2,7 @@
 //! its folder.
 
 use foreshore_model::verify::Verification;
-use foreshore_model::{Decided, OutboxEntry, Result, Scopes};
+use foreshore_model::{Decided, FilteredScopes, OutboxEntry, Result, Rows, Scopes};
 use foreshore_protocol::requests;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
@@ -41,6 +41,15 @@ impl Db {
     /// taken as a prefix, as in a scan.
     pub async fn follow(&self, scopes: Scopes) -> Result<()> {
         self.send(requests::SetScopes(scopes.as_prefixes())).await
+    }
+
+    /// As [`Db::follow`], and the edge also keeps the items of further scopes that match their filters.
+    pub async fn follow_where(&self, scopes: Scopes, filtered: FilteredScopes) -> Result<()> {
+        let Rows { whole: scopes, filtered } = Rows { whole: scopes, filtered }.as_prefixes();
+        if filtered.is_empty() {
+            return self.follow(scopes).await;
+        }
+        self.send(requests::SetFilteredScopes { scopes, filtered }).await
     }
 
     /// Compares all that the edge holds with the core, and with `repair`, copies again what differs.

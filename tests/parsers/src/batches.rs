@@ -52,9 +52,9 @@ fn apply(batch: &Batch) {
 /// However odd its keys, an edge is sent none but the catalog's and those stored in its scope.
 fn cut_to_a_scope(batch: &Batch, encoded: Bytes) {
     let read = Scopes::from_iter([Scope::new("stock", "shop/")]);
-    let mut cut = replication::granted(&Scopes::all(), &Grant { read, ..Grant::default() });
+    let mut cut = replication::granted(&Scopes::all().into(), &Grant { read, ..Grant::default() });
     cut.members = Members::everyone();
-    let message = Message { filter: &cut, copy: None, max_previous: 0 };
+    let message = Message { edge: "edge", filter: &cut, copy: None, max_previous: 0 };
     let outline = Outline::new(vec![encoded], Position::ORIGIN).expect("it has been decoded");
     let effects = Vec::from_iter(outline.effects());
     let Some(Some(FeedEvent::Batch(sent) | FeedEvent::Elided(Elided { batch: sent, .. }))) =

@@ -115,9 +115,21 @@ fn handshake() -> Vec<Vec<u8>> {
 
 fn plan() -> CopyPlan {
     let (scopes, grant) = (Scopes::all(), Grant::everything());
-    let target = ReplicationFilter { scopes, grant, members: Members::none().with("till") };
+    let target = ReplicationFilter {
+        scopes,
+        grant,
+        members: Members::none().with("till"),
+        ..ReplicationFilter::default()
+    };
     let (kept, kept_members) = (Some(Scopes::from_iter([shops()])), Members::none());
-    CopyPlan { target, kept, kept_members, only_new_members: true, cursor: "k".into() }
+    CopyPlan {
+        target,
+        kept,
+        kept_members,
+        only_new_members: true,
+        cursor: "k".into(),
+        ..CopyPlan::default()
+    }
 }
 
 fn shops() -> Scope {
@@ -142,6 +154,7 @@ pub fn requests() -> Vec<Vec<u8>> {
         copying: Some((position(3), plan())),
         has_alternatives: true,
         members: Members::none().with("kiosk"),
+        ..Follow::default()
     };
     let requests = [
         Request::Status,

@@ -12,7 +12,7 @@ use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, Plugin, plugin_record};
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
     Aggregate, Aggregated, Call, Error, Expiry, Get, Hit, Item, Mode, Namespace, Op, Page, Patch,
-    Put, Query, Result, Scope, Search, Timestamp, Write, limits,
+    Put, Query, Result, Search, Timestamp, Write, limits,
 };
 use foreshore_state::{FIRST_TENTATIVE_ENTRY, Fragment, Pending, Reader, Snapshot, View, keys};
 
@@ -94,11 +94,19 @@ impl<S: Snapshot> SpeculativeTxn<S> {
         if must { Err(Error::unavailable("the edge leaves the call to the core")) } else { Ok(()) }
     }
 
-    /// Ends the call unless the view knows the namespace and, for a read, holds the records.
-    fn require(&mut self, ns: &str, read: Option<Scope>) -> Result<()> {
-        let lacks_data = self.view.catalog().find_namespace(ns).is_none()
-            || read.is_some_and(|records| !self.view.holds_all(&records));
-        self.leave_to_core_if(lacks_data)
+    /// Ends the call unless the view knows the namespace, and holds what is read.
+    fn require(&mut self, ns: &str, is_held: bool) -> Result<()> {
+        self.leave_to_core_if(!is_held || self.view.catalog().find_namespace(ns).is_none())
+    }
+
+    /// Whether the view can say what an item is, or the function has written it.
+    fn holds_item(&self, ns: &str, id: &str, key: &[u8]) -> bool {
+        let is_written = |namespace: &Namespace| {
+            self.pending.cells_of(&keys::item(namespace, id, key)).next().is_some()
+        };
+        self.view.holds_item(&self.permissions.grant, ns, id, key)
+            || self.view.reaches(ns, id)
+                && self.view.catalog().find_namespace(ns).is_some_and(is_written)
     }
 
     /// What a patch makes of its item. A call's pending writes are not computed again when the
@@ -132,14 +140,14 @@ impl<S: Snapshot> SpeculativeTxn<S> {
 impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
     fn get(&mut self, get: Get) -> Result<Option<Item>> {
         self.permissions.check_get(&get)?;
-        self.require(&get.ns, Some(Scope::around(&get.ns, &get.id)))?;
+        self.require(&get.ns, self.holds_item(&get.ns, &get.id, &get.key))?;
         let item = self.reader().get(self.view.catalog().namespace(&get.ns)?, &get.id, &get.key)?;
         self.permissions.shown(&get, item)
     }
 
     fn scan(&mut self, mut query: Query, allowance: Allowance) -> Result<Page> {
         let records = self.permissions.check_scan(&mut query)?;
-        self.require(query.scope.ns(), Some(records))?;
+        self.require(query.scope.ns(), self.view.can_answer(&records, &query))?;
         let reader = self.permissions.confine(self.reader(), &query);
         let page = QueryReads::default().scan(&reader, &query, allowance);
         page.map_err(|error| self.permissions.conceal_item(error))
@@ -147,7 +155,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
 
     fn aggregate(&mut self, mut asked: Aggregate, allowance: Allowance) -> Result<Aggregated> {
         let records = self.permissions.check_scan(&mut asked.query)?;
-        self.require(asked.query.scope.ns(), Some(records))?;
+        self.require(asked.query.scope.ns(), self.view.can_answer(&records, &asked.query))?;
         let reader = self.permissions.confine(self.reader(), &asked.query);
         let done = QueryReads::default().aggregate(&reader, &asked, allowance);
         done.map_err(|error| self.permissions.conceal_value(error))
@@ -155,7 +163,7 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
 
     fn search(&mut self, search: Search, allowance: Allowance) -> Result<Vec<Hit>> {
         let (rows, name) = (self.permissions.check_search(&search)?, search.scope.ns());
-        rows.bounds().iter().try_for_each(|records| self.require(name, Some(records.clone())))?;
+        self.require(name, self.view.can_search(&rows, &search))?;
         // An index that the edge does not know may be new.
         let ns = self.view.catalog().namespace(name)?;
         let lacks_index = ns.text_index(search.index.as_deref()).is_err();
@@ -166,8 +174,8 @@ impl<S: Snapshot + Send + Sync + 'static> Transaction for SpeculativeTxn<S> {
 
     fn write(&mut self, op: Op) -> Result<()> {
         self.permissions.check_write(&op)?;
-        let read = matches!(op, Op::Patch(_)).then(|| Scope::around(op.ns(), op.id()));
-        self.require(op.ns(), read)?;
+        let is_held = !matches!(op, Op::Patch(_)) || self.holds_item(op.ns(), op.id(), op.key());
+        self.require(op.ns(), is_held)?;
         // As a pending write, it would hide the items that a row filter spares.
         let is_range = matches!(op, Op::DeleteRange(_));
         self.leave_to_core_if(is_range && !self.permissions.grant.write.covers(op.ns(), op.id()))?;

@@ -7,20 +7,32 @@
 //! over all that it loses to, and over the removed rows of all that were replaced before it. So a
 //! transaction reads each part of the key space once, into [`Coverage`], where a delete finds the
 //! parts that it wins without visiting the others.
+//!
+//! A range delete names a record, so a member whose grant has a row filter cannot be told of it. Where
+//! there are such members, it is *itemised* if it is small enough: its items are first deleted one by
+//! one, and their previous values say whom each concerns.
 
 mod spans;
 #[cfg(test)]
 mod tests;
 
 use bytes::Bytes;
+use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
+use foreshore_model::merge::Cell;
 use foreshore_model::{Mode, Namespace, Outcome, Result, Timestamp};
 use foreshore_state::keys::{self, Scoped};
-use foreshore_state::{Fragment, KeyRange, Snapshot, Table};
+use foreshore_state::{Direction, Fragment, KeyRange, Snapshot, Table};
 
 pub(crate) use self::spans::Spans;
 use crate::Txn;
 use crate::gc::GcTask;
+use crate::txn::Audience;
+
+/// Range deletes are itemised only while their commit is smaller than this. Other writes wait for it.
+const ITEMISED_BYTES: usize = 4 << 20;
+/// What reading an item counts for, besides its size.
+const BYTES_PER_READ: usize = 256;
 
 /// What a transaction knows of the tombstones over all item keys. Empty until its first range delete.
 pub(crate) type Coverage = Spans<Cover>;
@@ -45,6 +57,8 @@ impl<S: Snapshot> Txn<S> {
     ) -> Result<Outcome> {
         let stamp = new.timestamp;
         self.read_fragments(&new.items)?;
+        let is_itemised =
+            self.catalog().may_have_filtered_readers(&ns.name) && self.itemise(ns, &new)?;
         let mut won = Vec::new();
         while let Some((span, cover)) = self.coverage.least(&new.items) {
             match cover {
@@ -77,6 +91,9 @@ impl<S: Snapshot> Txn<S> {
         }
 
         let (key, end) = (new.items.start.clone(), new.items.end.clone());
+        if is_itemised {
+            self.set_row(keys::itemised_marker(ns, id), None)?;
+        }
         self.push(Effect::RangeDeleted { key, end, timestamp: stamp })?;
         self.mark_written(ns, id, true)?;
         let (now, remove_tombstone) = (self.tick(), ns.mode == Mode::Serial);
@@ -89,6 +106,40 @@ impl<S: Snapshot> Txn<S> {
         self.read_fragments(&new.items)?;
         let least = self.coverage.least(&new.items);
         Ok(matches!(least, Some((_, Cover::Deleted(least))) if least >= new.timestamp))
+    }
+
+    /// Deletes each visible item that `delete` is about to hide. Returns false if they are too many.
+    #[inline(never)]
+    fn itemise(&mut self, ns: &Namespace, delete: &Fragment) -> Result<bool> {
+        let (mut hidden, mut read, mut is_whole) = (Vec::new(), 0, true);
+        for row in self.rows.scan(delete.items.clone(), Direction::Forward) {
+            let (key, row) = row?;
+            read += BYTES_PER_READ + key.len() + row.len();
+            if self.bytes + read > ITEMISED_BYTES {
+                is_whole = false;
+                break;
+            }
+            let cell = Cell::from_bytes(row)?;
+            if cell.content.is_some()
+                && cell.is_hidden_by(Some(delete.timestamp))
+                && !cell.is_hidden_by(self.tombstone_over(ns, &key)?)
+            {
+                hidden.push((key, cell));
+            }
+        }
+        // Nothing else bounds what a batch of range deletes reads here.
+        self.bytes += read.min(ITEMISED_BYTES.saturating_sub(self.bytes));
+        if !is_whole {
+            return Ok(false);
+        }
+        for (key, cell) in hidden {
+            // A small item can have many index entries.
+            if self.bytes > 3 * ITEMISED_BYTES {
+                return Ok(false);
+            }
+            self.set_cell_in(Some(ns), key, (Some(&cell), None), Audience::Watchers)?;
+        }
+        Ok(true)
     }
 
     /// The timestamp of the latest range delete over an item's key.

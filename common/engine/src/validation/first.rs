@@ -122,7 +122,8 @@ impl<S: Snapshot> Trial<'_, S> {
         let reader = Reader { pending: Some(&self.pending), ..self.view.reader(self.now) };
         let (old, tombstone) = (reader.cell(&key)?, reader.tombstone_over(ns, &key)?);
         let before = old.as_ref().filter(|old| reader.is_visible(old, tombstone));
-        let is_known = is_held || before.is_some();
+        let is_known = before.is_some()
+            || self.view.holds_item(&self.author.grant, op.ns(), op.id(), op.key());
         let new = match op {
             Op::Patch(patch) => {
                 let base = PatchBase { ns, cell: old.as_ref(), tombstone, now: reader.now };

@@ -48,6 +48,6 @@ pub use params::{
     Source, TextFields, Time, TokenLifetime, by_name, one_of,
 };
 pub use requests::*;
-pub use row_filters::RowFilterOptions;
+pub use row_filters::{RowFilterOptions, filtered_scopes};
 pub use settings::*;
 pub use tokens::{OverlapOption, TokenOptions};

@@ -15,12 +15,14 @@ pub struct RowFilterOptions {
 
 impl RowFilterOptions {
     pub fn apply(self, grant: Grant) -> Result<Grant> {
-        let (read_where, write_where) = (parse(&self.read_where)?, parse(&self.write_where)?);
+        let (read_where, write_where) =
+            (filtered_scopes(&self.read_where)?, filtered_scopes(&self.write_where)?);
         Ok(Grant { read_where, write_where, ..grant })
     }
 }
 
-fn parse(words: &[String]) -> Result<FilteredScopes> {
+/// From pairs, flattened: a scope, and then its filter.
+pub fn filtered_scopes(words: &[String]) -> Result<FilteredScopes> {
     let (pairs, _) = words.as_chunks::<2>();
     pairs.iter().map(|[scope, filter]| Ok(FilteredScope::new(scope.parse()?, filter))).collect()
 }

@@ -4,11 +4,13 @@
 //! the value along that tree, skipping all else, and tests each field that it meets. Then it
 //! evaluates the expression from the conditions that passed. So a value is never built in memory,
 //! however many conditions there are. `terms` translates a filter into lookups in field indexes.
-//! `params` binds parameters, and `pair` has the tests that take two fields.
+//! `params` binds parameters, `pair` has the tests that take two fields, and `implication` compares
+//! filters.
 
 mod case;
 mod equality;
 mod field;
+mod implication;
 mod lint;
 mod pair;
 mod params;

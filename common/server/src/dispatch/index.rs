@@ -15,9 +15,10 @@ use std::ops::Bound::{Included, Unbounded};
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
+use foreshore_model::feed::{MemberClass, Members};
 use foreshore_model::limits::SYSTEM_MARK;
 use foreshore_model::merge::{self, Content};
-use foreshore_model::{Equality, FieldPath, Scope, Scopes, Value};
+use foreshore_model::{Equality, FieldPath, Filter, FilteredScope, Scope, Scopes, Value};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Entry, Pending, Table, fields};
 use smallvec::SmallVec;
@@ -25,12 +26,18 @@ use smallvec::SmallVec;
 /// Each set of fields costs a reading of every value. Beyond this many in one namespace, an interest
 /// gets all of its scopes.
 const MOST_FIELD_SETS: usize = 16;
+/// An interest in the patches of more members than this gets everyone's.
+const MOST_AUTHORS: usize = 16;
 
 /// The effects that one subscriber wants.
 #[derive(Clone, Debug, Default)]
 pub struct Interest {
     scopes: Scopes,
     equality: Option<Equality>,
+    /// Further scopes, each with an equality of its own.
+    keyed: Vec<(Scope, Equality)>,
+    /// Whose patch markers it wants in the namespaces of those, whatever the values.
+    authors: Vec<(String, Match)>,
     entries: Vec<(String, Match)>,
     has_clients: bool,
     has_outbox: bool,
@@ -66,6 +73,32 @@ impl Interest {
     #[must_use]
     pub fn for_live_query(self) -> Self {
         Self { is_live_query: true, ..self }
+    }
+
+    /// Adds the items that match before or after, with their records' patch markers, and whatever may
+    /// concern any filter. It may be given much more of the scope, so the subscriber still filters.
+    pub fn add_filtered(&mut self, part: &FilteredScope) {
+        let equality = match Vec::from_iter(part.filters())[..] {
+            [only] => only.equality(),
+            _ => part.filter_text().parse::<Filter>().ok().and_then(|all| all.equality()),
+        };
+        let scope = part.scope().clone();
+        match equality.filter(|_| !scope.is_all()) {
+            Some(equality) => self.keyed.push((scope, equality)),
+            None => self.scopes = self.scopes.union(&Scopes::only(scope)),
+        }
+    }
+
+    /// Adds the markers of these members' patches, in the filtered scopes that have been added.
+    pub fn add_patches_by(&mut self, members: &Members) {
+        if self.keyed.is_empty() {
+            return;
+        }
+        self.authors =
+            match members.all == MemberClass::Nobody && members.names.len() <= MOST_AUTHORS {
+                true => members.names.iter().map(|name| (name.clone(), Match::Whole)).collect(),
+                false => vec![(String::new(), Match::Prefix)],
+            };
     }
 
     pub fn add_entry(&mut self, entry: Entry) {
@@ -119,6 +152,8 @@ pub(super) enum Values {
     Known(SmallVec<[Bytes; 2]>),
     /// For a range, a large value, or one that the commit left out. It concerns every equality.
     Unknown,
+    /// For a patch marker: those of the items that its commit wrote in its record, and the commit's author.
+    Marked(Box<Values>, String),
 }
 
 impl Values {
@@ -141,6 +176,14 @@ impl Values {
     /// Adds those of the pending writes that reads may show at `key`.
     pub fn and_pending(self, pending: &Pending, key: &Bytes) -> Self {
         pending.latest_writes(key).fold(self, Self::and)
+    }
+
+    pub fn join(self, other: Self) -> Self {
+        let (Self::Known(mut ours), Self::Known(theirs)) = (self, other) else {
+            return Self::Unknown;
+        };
+        ours.extend(theirs);
+        Self::Known(ours)
     }
 
     fn and(self, cell: &merge::Cell) -> Self {
@@ -247,6 +290,8 @@ struct FieldSet {
 struct Records {
     ids: Names,
     field_sets: Vec<FieldSet>,
+    /// Those with equalities, by the members whose patch markers they want.
+    authors: Names,
 }
 
 impl Records {
@@ -286,6 +331,10 @@ impl Records {
         values: &Values,
         visit: &mut impl FnMut(&'a Audience),
     ) {
+        if let Values::Marked(items, author) = values {
+            self.authors.visit(author.as_bytes(), visit);
+            return self.visit_by_key(id, items, visit);
+        }
         for FieldSet { fields, by_key, all } in &self.field_sets {
             let Some(keys) = values.keys(fields) else {
                 all.visit(id, visit);
@@ -315,13 +364,18 @@ impl Index {
         if interest.has_clients {
             self.clients.set(subscriber, is_in);
         }
-        for scope in interest.scopes.iter() {
+        let keyed = interest.keyed.iter().map(|(scope, equality)| (scope, Some(equality)));
+        let scopes = interest.scopes.iter().map(|scope| (scope, interest.equality.as_ref()));
+        for (scope, equality) in scopes.chain(keyed) {
             if scope.is_all() {
                 self.every_namespace.set_scope(scope, subscriber, is_in);
                 continue;
             }
             let records = self.namespaces.entry(scope.ns().to_owned()).or_default();
-            records.set(scope, interest.equality.as_ref(), subscriber, is_in);
+            for (name, how) in interest.authors.iter().filter(|_| equality.is_some()) {
+                records.authors.set(name, *how, subscriber, is_in);
+            }
+            records.set(scope, equality, subscriber, is_in);
             if records.ids.0.is_empty() && records.field_sets.is_empty() {
                 self.namespaces.remove(scope.ns());
             }
@@ -352,7 +406,7 @@ impl Index {
             }
             return self.catalog.visit(&key[1..], &mut visit);
         }
-        let is_of_items = Table::Item.holds(key) || Table::Range.holds(key);
+        let is_of_items = [Table::Item, Table::Range, Table::Chunk].iter().any(|it| it.holds(key));
         let indexed = fields::parse(key).map(|(_, item)| item);
         let key = indexed.as_deref().unwrap_or(key);
         if Table::SCOPED.iter().any(|table| table.holds(key))

@@ -3,6 +3,8 @@
 //! A parcel only points into its range. Its bytes are cut out later, on the subscriber's own task, and
 //! a group's first subscriber keeps the result for the others.
 
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,6 +13,7 @@ use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::FeedEvent;
 use foreshore_model::splice::{self, Choice, Outline, StoredEffect};
 use foreshore_model::{Position, Result, Timestamp, sort_by};
+use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Snapshot, Table, View, previous, replication};
 use parking_lot::Mutex;
 
@@ -23,6 +26,11 @@ const FRAMES_KEPT: usize = 3;
 const CUTS_KEPT: usize = 2;
 /// About what a range takes beyond its batches and tables.
 const RANGE_OVERHEAD: usize = 512;
+/// A patch marker goes by the values of the items that its commit wrote in its record, up to this many.
+const MARKED_ITEMS: usize = 16;
+
+/// The numbers of the effects on items, by their commit and their record without its table.
+type ItemsByRecord<'a> = BTreeMap<(u64, &'a [u8]), Vec<u32>>;
 
 /// A position, and the core's time there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,6 +80,38 @@ impl LogRange {
         self.outline.effect(number).decode()
     }
 
+    /// The values by which an effect is routed to the feeds that have equalities.
+    fn values<'a>(&'a self, number: u32, items: &OnceCell<ItemsByRecord<'a>>) -> Values {
+        let (stored, none) = (self.outline.effect(number), Values::Known(Default::default()));
+        if keys::patch_marked_by(stored.key).is_some() {
+            let items = items.get_or_init(|| self.items_by_record());
+            let values = match place_of(&stored).and_then(|place| items.get(&place)) {
+                Some(marked) if marked.len() > MARKED_ITEMS => Values::Unknown,
+                marked => (marked.into_iter().flatten())
+                    .map(|item| self.effect(*item).map_or(Values::Unknown, |it| Values::of(&it)))
+                    .fold(none, Values::join),
+            };
+            return stored.author().map_or(Values::Unknown, |it| Values::Marked(values.into(), it));
+        }
+        let is_itemised =
+            || number > 0 && keys::is_itemised_marker(self.outline.effect(number - 1).key);
+        match stored.decode() {
+            Ok(Effect::RangeDeleted { .. }) if is_itemised() => none,
+            Ok(effect) if !Table::Chunk.holds(stored.key) => Values::of(&effect),
+            _ => Values::Unknown,
+        }
+    }
+
+    fn items_by_record(&self) -> ItemsByRecord<'_> {
+        let mut items = ItemsByRecord::new();
+        for (number, effect) in (0..).zip(self.outline.effects()) {
+            if let Some(place) = place_of(&effect).filter(|_| Table::Item.holds(effect.key)) {
+                items.entry(place).or_default().push(number);
+            }
+        }
+        items
+    }
+
     /// A parcel for each subscriber that the range concerns.
     pub(crate) fn into_parcels(self, router: &mut Router) -> Vec<(usize, Parcel)> {
         let Some((range, touched)) = self.route(router) else { return Vec::new() };
@@ -83,11 +123,18 @@ impl LogRange {
     pub(super) fn route(self, router: &mut Router) -> Option<(Arc<RoutedRange>, Touched)> {
         let concerns_client =
             |effect| self.effect(effect).is_ok_and(|it| replication::concerns_client(&it));
-        let values =
-            |effect: u32| self.effect(effect).map_or(Values::Unknown, |it| Values::of(&it));
-        let (routes, touched) = router.route(self.keys(), concerns_client, &values);
+        let (routes, touched) = {
+            let items = OnceCell::new();
+            let values = |effect: u32| self.values(effect, &items);
+            router.route(self.keys(), concerns_client, &values)
+        };
         (!touched.is_empty()).then(|| (Arc::new(RoutedRange::new(self, routes)), touched))
     }
+}
+
+/// The commit of an effect, and its record without the table.
+fn place_of<'a>(effect: &StoredEffect<'a>) -> Option<(u64, &'a [u8])> {
+    Some((effect.position.seq, &Scoped::parse(effect.key).ok()?.record[1..]))
 }
 
 pub(super) struct RoutedRange {
@@ -169,6 +216,14 @@ impl Parcel {
     /// Whether it has any entry of the catalog, which may change what the subscriber should get.
     pub fn has_catalog(&self) -> bool {
         self.part().has_catalog
+    }
+
+    /// For a parcel with no entry of the catalog: whether it has rows of a namespace that passes `test`.
+    /// Of the rows that it has under `*`, only the first is looked at.
+    pub fn touches(&self, test: impl Fn(&str) -> bool) -> bool {
+        let RoutedRange { range, routes, .. } = &*self.range;
+        let mut firsts = routes.lists_of(self.group).map(|list| range.outline.effect(list[0]).key);
+        firsts.any(|key| keys::namespace_in(key).is_none_or(&test))
     }
 
     /// Its effects in the commits after `position`.

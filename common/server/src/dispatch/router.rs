@@ -4,7 +4,7 @@
 //! by audience, and each audience that has any is then visited once. Subscribers that are in the same
 //! of those audiences form a *group*, whose message can be made once for all of them.
 
-use std::{mem, ptr};
+use std::{iter, mem, ptr};
 
 use super::index::{Audience, Index, Interest, Values};
 
@@ -41,16 +41,22 @@ pub(super) struct Routes {
 
 impl Routes {
     /// The numbers of a group's effects, ascending.
-    pub fn effects_of(&self, mut group: usize) -> Vec<u32> {
+    pub fn effects_of(&self, group: usize) -> Vec<u32> {
         let mut effects = Vec::new();
-        while group != UNTOUCHED {
-            let Group { parent, list, .. } = self.groups[group];
-            effects.extend_from_slice(&self.lists[list]);
-            group = parent;
-        }
+        self.lists_of(group).for_each(|list| effects.extend_from_slice(list));
         effects.sort_unstable();
         effects.dedup();
         effects
+    }
+
+    /// The lists that make up a group's effects. None is empty.
+    pub fn lists_of(&self, mut group: usize) -> impl Iterator<Item = &[u32]> {
+        iter::from_fn(move || {
+            let Group { parent, list, .. } =
+                *self.groups.get(group).filter(|_| group != UNTOUCHED)?;
+            group = parent;
+            Some(&self.lists[list][..])
+        })
     }
 }
 

@@ -9,8 +9,10 @@ use foreshore_model::feed::{
     CopyPlan, Elided, FeedEvent, Follow, Members, Quiet, ReplicationFilter,
 };
 use foreshore_model::splice::{self, Choice};
-use foreshore_model::{ErrorKind, Grant, Position, Result, Scopes, Timestamp, user};
-use foreshore_state::replication::{self, Message};
+use foreshore_model::{
+    ErrorKind, FilteredScopes, Grant, Position, Result, Rows, Scopes, Timestamp, user,
+};
+use foreshore_state::replication::{self, Message, Selection};
 use foreshore_state::{Catalog, KeyRange, Snapshot, View, previous};
 
 use crate::dispatch::{Cut, Parcel, Point};
@@ -43,6 +45,8 @@ pub(super) struct Cursor {
     /// A filter with other members, which waits for `copy` to end.
     deferred: Option<ReplicationFilter>,
     copy: Option<CopyPlan>,
+    /// No item between the cursor of `copy` and this key matches the edge's filters.
+    searched_to: Option<Bytes>,
     /// The edge has yet to hear that `copy` has begun.
     unannounced: bool,
     forked: bool,
@@ -70,6 +74,7 @@ impl Cursor {
             filter,
             deferred: None,
             copy,
+            searched_to: None,
             unannounced: false,
             forked: false,
             sent: position,
@@ -172,8 +177,25 @@ impl Cursor {
         let has_issuers = view.catalog().issuers.is_empty()
             || [self.filter.members.all, kept_members.all] == [filter.members.all; 2];
         let only_new_members = is_current && has_issuers && filter.has_same_data(&self.filter);
+        let filtered = self.kept_where(&filter);
         self.filter = filter;
         self.begin_copy(kept, kept_members, only_new_members);
+        if let Some(copy) = &mut self.copy {
+            (copy.kept_where, copy.keeps_filtered) = filtered;
+        }
+    }
+
+    /// The filtered scopes that a copy of `target` leaves live, and whether it need not read them.
+    fn kept_where(&self, target: &ReplicationFilter) -> (FilteredScopes, bool) {
+        let (live, is_settled) = match &self.copy {
+            None => (self.filter.rows(), true),
+            Some(CopyPlan { kept: Some(kept), kept_where, keeps_filtered, .. }) => {
+                (Rows { whole: kept.clone(), filtered: kept_where.clone() }, *keeps_filtered)
+            }
+            Some(_) => (Rows::default(), false),
+        };
+        let (kept, is_same) = replication::kept_where((&self.filter, &live), target);
+        (kept, is_settled && is_same)
     }
 
     /// Gives up on the log, and begins a copy of everything at the position of `view`.
@@ -186,9 +208,10 @@ impl Cursor {
     }
 
     fn begin_copy(&mut self, kept: Option<Scopes>, kept_members: Members, only_new_members: bool) {
-        let (target, cursor) = (self.filter.clone(), Bytes::new());
-        self.copy = Some(CopyPlan { target, kept, kept_members, only_new_members, cursor });
-        self.unannounced = true;
+        let target = self.filter.clone();
+        self.copy =
+            Some(CopyPlan { target, kept, kept_members, only_new_members, ..CopyPlan::default() });
+        (self.unannounced, self.searched_to) = (true, None);
     }
 
     /// Starts over if the log has moved on without the feed.
@@ -227,21 +250,35 @@ impl Cursor {
 
     /// Sends the edge its part of a parcel. `view` has reached the parcel's end.
     pub fn take<S: Snapshot>(&mut self, parcel: &Parcel, view: &View<S>) -> Result<()> {
-        if !self.is_copying() && !parcel.has_catalog() {
+        if !self.is_copying() && self.gets_all_of(parcel) {
             return self.take_rows(parcel);
         }
         let (filter, copy, max_previous) = (&self.filter, self.copy.as_ref(), self.max_previous);
         let (effects, header) =
             (parcel.effects_after(self.position()), parcel.through().header_after(self.sent));
-        match (Message { filter, copy, max_previous }).splice(view, &effects, &header) {
-            Err(too_large) if too_large.kind() == ErrorKind::HistoryLost => self.start_over(view),
+        if let Some((copy, end)) = copy.zip(self.searched_to.as_mut()) {
+            let searched = copy.cursor.clone()..end.clone();
+            *end =
+                Selection::of(filter).first_entering(&effects, &searched)?.unwrap_or(searched.end);
+        }
+        match (Message { edge: &self.edge, filter, copy, max_previous })
+            .splice(view, &effects, &header)
+        {
+            Err(error) if error.kind() == ErrorKind::HistoryLost => self.start_over(view),
             event => self.advance(parcel, event?.map(Outgoing::Own)),
         }
         Ok(())
     }
 
-    /// For a parcel with no catalog entry, while there is no copy. The edge then gets all of it, so the
-    /// message does not depend on the filter, and other feeds may have made it already.
+    /// Whether the edge is sent a parcel just as it is, unless it is copying. The dispatcher is exact only
+    /// about the rows of whole scopes.
+    pub fn gets_all_of(&self, parcel: &Parcel) -> bool {
+        let filtered = &self.filter.filtered;
+        !parcel.has_catalog() && (filtered.is_empty() || !parcel.touches(|ns| filtered.touches(ns)))
+    }
+
+    /// For a parcel that the edge [gets all of](Self::gets_all_of), while there is no copy. The message
+    /// does not depend on the filter, so other feeds may have made it already.
     pub fn take_rows(&mut self, parcel: &Parcel) -> Result<()> {
         self.skip_to(parcel.after());
         let is_whole = self.position() == parcel.after().position;
@@ -270,7 +307,8 @@ impl Cursor {
     pub fn shared_cut(&self, parcel: &Parcel) -> Option<Arc<Cut>> {
         let (position, after) = (self.position(), parcel.after().position);
         let is_whole = position.seq < after.seq || position == after;
-        if !is_whole || self.is_copying() || parcel.bytes() < SHARED_FRAME_BYTES {
+        let is_large = parcel.bytes() >= SHARED_FRAME_BYTES;
+        if !is_whole || self.is_copying() || !is_large || !self.gets_all_of(parcel) {
             return None;
         }
         parcel.shared_cut(self.max_previous).ok().flatten()
@@ -303,7 +341,8 @@ impl Cursor {
     pub fn read_chunk<S: Snapshot>(&mut self, view: &View<S>, max_bytes: usize) -> Result<()> {
         assert_eq!(view.position(), self.position(), "a chunk from elsewhere would mix two states");
         let Some(plan) = self.copy.take() else { return Ok(()) };
-        let (rows, until) = replication::read_chunk(view, &plan, max_bytes)?;
+        let (rows, until) =
+            replication::read_chunk(view, (&plan, &mut self.searched_to), max_bytes)?;
         self.copy = until.clone().map(|cursor| CopyPlan { cursor, ..plan });
         if let Some(filter) = self.deferred.take_if(|_| until.is_none()) {
             self.retarget(filter, view);
@@ -345,6 +384,7 @@ mod tests {
             kept_members,
             only_new_members: false,
             cursor,
+            ..CopyPlan::default()
         };
         let follow = Follow {
             wanted: Scopes::all(),
@@ -352,6 +392,7 @@ mod tests {
             copying: is_copying.then_some((Position::ORIGIN, plan)),
             has_alternatives: false,
             members: asks.clone(),
+            ..Follow::default()
         };
         let mut cursor = Cursor::new("edge", follow, filter(asks), false, view, usize::MAX);
         while cursor.is_copying() {
@@ -392,6 +433,7 @@ mod tests {
             scopes: Scopes::default(),
             grant: grant.clone(),
             members,
+            ..ReplicationFilter::default()
         };
         let whole = View::without_log(MemorySnapshot::new(), Replica::default());
         let mut lacking = View::without_log(MemorySnapshot::new(), Replica::default());
@@ -408,7 +450,14 @@ mod tests {
             let (wanted, members) = (Scopes::all(), own.with("till"));
             let (held, due) = (filter(had, own.clone()), filter(has, members.clone()));
             let held = Some((Position::ORIGIN, held));
-            let follow = Follow { wanted, held, copying: None, has_alternatives: false, members };
+            let follow = Follow {
+                wanted,
+                held,
+                copying: None,
+                has_alternatives: false,
+                members,
+                ..Follow::default()
+            };
             let mut cursor = Cursor::new("edge", follow, due.clone(), false, view, usize::MAX);
             assert_eq!(cursor.copy.as_ref().unwrap().only_new_members, is_due);
             // As when it is resumed at another relay.
@@ -440,7 +489,14 @@ mod tests {
         for (view, is_in_place) in [(&whole, true), (&lacking, false)] {
             let (wanted, members) = (Scopes::all(), Members::everyone());
             let held = Some((Position::ORIGIN, ReplicationFilter::default()));
-            let follow = Follow { wanted, held, copying: None, has_alternatives: false, members };
+            let follow = Follow {
+                wanted,
+                held,
+                copying: None,
+                has_alternatives: false,
+                members,
+                ..Follow::default()
+            };
             let wider = ReplicationFilter { scopes: Scopes::all(), ..ReplicationFilter::default() };
             let mut cursor = Cursor::new("edge", follow, wider, false, view, usize::MAX);
             cursor.check_keeps_everyone(view);
@@ -452,18 +508,28 @@ mod tests {
     fn a_fork_is_announced_with_a_new_copy_and_not_after_one_that_is_resumed() {
         let view = View::without_log(MemorySnapshot::new(), Replica::default());
         let (scopes, grant, members) = (Scopes::all(), Grant::everything(), Members::everyone());
-        let (target, kept_members) =
-            (ReplicationFilter { scopes, grant, members }, Members::none());
+        let (target, kept_members) = (
+            ReplicationFilter { scopes, grant, members, ..ReplicationFilter::default() },
+            Members::none(),
+        );
         let plan = CopyPlan {
             target: target.clone(),
             kept: None,
             kept_members,
             only_new_members: false,
             cursor: Bytes::new(),
+            ..CopyPlan::default()
         };
         for (copying, is_news) in [(None, true), (Some((Position::ORIGIN, plan)), false)] {
             let (wanted, members) = (Scopes::all(), Members::everyone());
-            let follow = Follow { wanted, held: None, copying, has_alternatives: false, members };
+            let follow = Follow {
+                wanted,
+                held: None,
+                copying,
+                has_alternatives: false,
+                members,
+                ..Follow::default()
+            };
             let mut cursor = Cursor::new("edge", follow, target.clone(), true, &view, usize::MAX);
             cursor.retarget(ReplicationFilter::default(), &view);
             cursor.announce_copy(view.catalog(), |_| 0);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{Follow, Members, ReplicationFilter};
-use foreshore_model::{Error, Result, Role, Scopes, limits};
+use foreshore_model::{Error, FilteredScopes, Result, Role, Rows, Scopes, limits};
 use foreshore_state::{Snapshot, View, replication};
 
 use crate::Identity;
@@ -16,7 +16,9 @@ pub struct Follower {
     pub holds_subtrees: bool,
     /// If not, the edge keeps every member's entry throughout a copy in place.
     pub names_members: bool,
-    wanted: Scopes,
+    /// If not, the edge is fed as if its grant had no filtered scopes.
+    pub holds_filtered: bool,
+    wanted: Rows,
     /// What the edge holds already. If this relay lacks any of it, the edge should use another upstream.
     required: Scopes,
     /// The edge, and those that it serves.
@@ -29,21 +31,25 @@ impl Follower {
     /// `own` is the node that feeds, and `edge` is who has asked it to.
     pub fn new(own: Arc<Member>, edge: Identity, follow: &Follow) -> Result<Self> {
         limits::SCOPES.check(follow.wanted.iter().len())?;
+        Rows::new(Scopes::default(), follow.wanted_where.iter().cloned())
+            .validate_subscription()?;
+        let wanted = Rows::new(follow.wanted.clone(), follow.wanted_where.iter().cloned());
         let held = follow.held.as_ref().filter(|_| follow.has_alternatives);
-        let required = held.map(|(_, held)| held.scopes.intersection(&follow.wanted));
-        let (wanted, required) = (follow.wanted.clone(), required.unwrap_or_default());
+        let required = held.map(|(_, held)| held.rows().bounds().intersection(&wanted.bounds()));
+        let required = required.unwrap_or_default();
         follow.members.validate()?;
         let (served, grant_version) = match &edge {
             Identity::User(login) => (&Members::none(), login.grant_version()),
             _ => (&follow.members, 0),
         };
         let members = served.with(edge.name(&own));
-        let (holds_subtrees, names_members) = (true, true);
+        let (holds_subtrees, names_members, holds_filtered) = (true, true, true);
         Ok(Self {
             own,
             edge,
             holds_subtrees,
             names_members,
+            holds_filtered,
             wanted,
             required,
             members,
@@ -71,7 +77,8 @@ impl Follower {
         self.edge.name(&self.own)
     }
 
-    /// What the edge should hold: what it wants, may read, and can get here.
+    /// What the edge should hold: what it wants, may read, and can get here. A relay gives only what it
+    /// holds whole, since its log of a filtered scope cannot tell an eviction from a delete.
     pub fn filter<S: Snapshot>(&self, view: &View<S>) -> Result<ReplicationFilter> {
         let held = view
             .held
@@ -84,16 +91,19 @@ impl Follower {
                 "only an edge may follow the log, and {name:?} has role {role}"
             )));
         }
-        let mut filter = replication::granted(
-            &self.wanted,
-            &replication::with_metrics(&member.grant, view.catalog()),
-        );
-        let named = match self.wanted == Scopes::all() {
+        let mut grant = replication::with_metrics(&member.grant, view.catalog());
+        if !self.holds_filtered {
+            (grant.read_where, grant.write_where) = Default::default();
+        }
+        let mut filter = replication::granted(&self.wanted, &grant);
+        let named = match self.wanted.whole == Scopes::all() {
             true => Scopes::default(),
-            false => self.wanted.intersection(&filter.scopes),
+            false => self.wanted.bounds().intersection(&filter.rows().bounds()),
         };
         if let Some(lacking) = named.union(&self.required).iter().find(|it| !held.contains(it)) {
-            return Err(Error::unavailable(format!("this relay does not follow {lacking}")));
+            let has_some = view.partial.as_ref().is_some_and(|it| it.rows.touches(lacking.ns()));
+            let how = if has_some { "all of " } else { "" };
+            return Err(Error::unavailable(format!("this relay does not follow {how}{lacking}")));
         }
         if member.user.is_none() && !view.catalog().coverage.members.contains_all(&self.members) {
             return Err(Error::unavailable(
@@ -101,7 +111,10 @@ impl Follower {
             ));
         }
         filter.members = self.members.clone();
-        filter.scopes = filter.scopes.intersection(held);
+        let rows = filter.rows().intersection(&Scopes::clone(held).into());
+        filter.scopes = rows.whole;
+        filter.filtered =
+            if self.holds_filtered { rows.filtered } else { FilteredScopes::default() };
         // The edge's entry may have been rewritten for a wider grant before the others that it needs.
         if let Some(interim) = &view.catalog().coverage.interim_grant {
             filter.grant = filter.grant.intersection(interim);

@@ -53,12 +53,15 @@ pub struct Feed<S> {
 }
 
 /// Every effect that an edge with this filter may be sent, or that may change the filter.
-fn interest_of(ReplicationFilter { scopes, grant, members }: &ReplicationFilter) -> Interest {
+fn interest_of(filter: &ReplicationFilter) -> Interest {
+    let ReplicationFilter { scopes, filtered, grant, members } = filter;
     let mut interest = Interest::new(scopes.clone());
+    filtered.iter().for_each(|part| interest.add_filtered(part));
+    interest.add_patches_by(members);
     interest.add_entry(Entry::Cluster);
     interest.add_kind(Entry::Epoch(0));
-    interest.add_namespaces(&grant.read);
-    interest.add_namespaces(&grant.write);
+    interest.add_namespaces(&grant.readable().bounds());
+    interest.add_namespaces(&grant.writable().bounds());
     match grant.calls_every_plugin() {
         true => interest.add_kind(Entry::Plugin("")),
         false => grant.call.iter().for_each(|name| interest.add_entry(Entry::Plugin(name))),
@@ -154,8 +157,11 @@ impl<S: Snapshot> Feed<S> {
                 && !self.shared_cut(&parcel).is_some_and(|cut| is_free(&cut))
             {
                 break;
-            } else if !parcel.has_catalog() {
+            } else if self.cursor.gets_all_of(&parcel) {
                 self.cursor.take_rows(&parcel)?;
+            } else if !parcel.has_catalog() {
+                let view = self.dispatcher.view();
+                self.take(&parcel, &view)?;
             } else {
                 let view = self.dispatcher.view();
                 self.refresh(&view)?;

@@ -74,6 +74,7 @@ pub(crate) async fn open<N: Node>(
     let mut follower = Follower::new(node.member().clone(), identity.clone(), &follow)?;
     follower.holds_subtrees = capabilities.holds_subtrees;
     follower.names_members = capabilities.names_members;
+    follower.holds_filtered = capabilities.holds_filtered;
     follower.filter(&node.view())?;
     let head = |within| async move {
         node.head(within, deadline).await.map_err(|error| {

@@ -47,6 +47,7 @@ fn resume(rig: &Rig, edge: usize, position: Position, members: Members) -> TestF
         copying: None,
         has_alternatives: false,
         members,
+        ..Follow::default()
     };
     let peer = Peer { name: edge.to_string(), role: Role::Edge, key: edge.to_string() };
     let own = Arc::new(member("core", Role::Core, "*"));
@@ -160,7 +161,14 @@ fn nothing_from_a_narrowing_on_is_sent_under_the_old_grant() {
 #[test]
 fn an_edges_grant_widens_only_when_its_relay_has_rewritten_every_entry() {
     let (wanted, members) = (Scopes::all(), Members::everyone());
-    let follow = Follow { wanted, held: None, copying: None, has_alternatives: false, members };
+    let follow = Follow {
+        wanted,
+        held: None,
+        copying: None,
+        has_alternatives: false,
+        members,
+        ..Follow::default()
+    };
     let peer = Peer { name: "0".into(), role: Role::Edge, key: "0".into() };
     let relay = Arc::new(member("relay", Role::Edge, "n/all/"));
     let follower = Follower::new(relay.clone(), Identity::Peer(peer.into()), &follow).unwrap();

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Position, ReadLevel, Result, Scope, Timestamp};
+use foreshore_model::{Error, Get, Grant, Position, Query, ReadLevel, Result, Scope, Timestamp};
 use foreshore_protocol::Context;
 
-use foreshore_state::{Table, View, keys};
+use foreshore_state::{Snapshot, Table, View, keys};
 use tokio::time::Instant;
 
 use crate::{Need, Node, RequestContext, wait_for};
@@ -64,15 +64,51 @@ pub(crate) fn knows_namespace<N: Node>(node: &N, view: &View<N::Snapshot>, ns: &
     node.has_whole_catalog(view) || view.catalog().find_namespace(ns).is_some()
 }
 
+/// The data that a read needs. Each scope contains all that it reads.
+#[derive(Clone, Copy)]
+pub(crate) enum Subject<'a> {
+    Item(&'a Get),
+    /// The chunks of a record's large values.
+    Chunks(&'a Scope),
+    /// What a query that has been confined could return.
+    Matches(&'a Scope, &'a Query),
+    /// All of the scope that the caller may read.
+    Readable(&'a Scope),
+}
+
+impl<'a> Subject<'a> {
+    fn ns(self) -> &'a str {
+        match self {
+            Self::Item(get) => &get.ns,
+            Self::Chunks(scope) | Self::Matches(scope, _) | Self::Readable(scope) => scope.ns(),
+        }
+    }
+
+    fn is_held<S: Snapshot>(self, view: &View<S>, grant: &Grant) -> bool {
+        match self {
+            Self::Item(get) => view.holds_item(grant, &get.ns, &get.id, &get.key),
+            Self::Chunks(record) => view.holds_chunks(record.ns(), record.prefix()),
+            Self::Matches(scope, query) => view.can_answer(scope, query),
+            Self::Readable(scope) => {
+                view.holds_all(scope)
+                    || view.partial.is_some()
+                        && view.holds_rows(&grant.readable().within(scope), None)
+            }
+        }
+    }
+}
+
 /// A view that is as fresh as asked and holds `subject`. None if the upstream has to answer.
 pub(crate) async fn fresh_view<N: Node>(
     node: &N,
-    subject: Option<&Scope>,
+    subject: Option<Subject<'_>>,
     cx: &RequestContext,
 ) -> Result<Option<Arc<View<N::Snapshot>>>> {
-    let holds = |view: &View<_>| {
+    let grant = &cx.caller.member.grant;
+    let holds = |view: &View<N::Snapshot>| {
         view.held.is_some()
-            && subject.is_none_or(|it| view.holds_all(it) && knows_namespace(node, view, it.ns()))
+            && subject
+                .is_none_or(|it| it.is_held(view, grant) && knows_namespace(node, view, it.ns()))
     };
     if !holds(&node.view()) {
         return Ok(None);

@@ -34,13 +34,13 @@ pub fn get_item<S: Snapshot>(
 fn readable<'a, S: Snapshot>(
     view: &'a View<S>,
     Member { grant, .. }: &Member,
-    ns: &str,
-    id: &str,
+    (ns, id, key): (&str, &str, &[u8]),
     context: &Context,
 ) -> Option<&'a Namespace> {
     let is_allowed =
         context.via.is_empty() && (grant.read.covers(ns, id) || grant.read_where.reaches(ns, id));
-    let is_held = view.holds(ns, id) && required(context).all(|at| view.replica.has_reached(at));
+    let is_held = view.holds_item(grant, ns, id, key)
+        && required(context).all(|at| view.replica.has_reached(at));
     (is_allowed && is_held).then(|| view.catalog().find_namespace(ns))?
 }
 
@@ -56,7 +56,13 @@ pub fn get_for_host<N: Node>(
     let now = || node.now();
     let view = Freshness::for_read(node, context).meets(context, now).then(|| node.view())?;
     let member = view.catalog().members.get(&node.member().name).unwrap_or(node.member());
-    Some(get_item((&*view, &member.grant), now, readable(&view, member, ns, id, context)?, id, key))
+    Some(get_item(
+        (&*view, &member.grant),
+        now,
+        readable(&view, member, (ns, id, key), context)?,
+        id,
+        key,
+    ))
 }
 
 /// The fast path: one view and one caller's grant, for gets that need no runtime and no waiting.
@@ -100,7 +106,7 @@ impl<'n, N: Node> GetView<'n, N> {
     ) -> Option<Result<bool>> {
         let is_fresh = self.freshness.meets(context, || self.now);
         let member = self.member.as_ref().ok().filter(|_| is_fresh)?;
-        let ns = readable(&self.view, member, ns, id, context)?;
+        let ns = readable(&self.view, member, (ns, id, key), context)?;
         let found = Get::check(&ns.name, id, key).and_then(|()| {
             self.view.reader(self.now).get_with(ns, id, key, |cell, pending| {
                 let value = match &cell.content.as_ref()?.value {

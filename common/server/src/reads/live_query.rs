@@ -16,7 +16,7 @@ use futures::stream::{self, BoxStream, StreamExt};
 use tokio::time::{Instant, timeout};
 
 use super::Reads;
-use super::freshness::{after_pending_writes, fresh_view, upstream_error};
+use super::freshness::{Subject, after_pending_writes, fresh_view, upstream_error};
 use super::live_subscription::LiveSubscription;
 use super::live_watch::WatchOwner;
 use crate::node::boxed;
@@ -78,7 +78,8 @@ impl<N: Node> Reads<N> {
         LiveQuery::validate(&query)?;
         let (own, via) = (node.member().clone(), cx.context.via.clone());
         let owner = WatchOwner { own, identity: identity.clone(), via };
-        let Some(view) = fresh_view(node, Some(&subject), &cx).await? else {
+        let Some(view) = fresh_view(node, Some(Subject::Matches(&subject, &query)), &cx).await?
+        else {
             return boxed(self.live_upstream(query, (owner, subject), cx)).await;
         };
         let equality = query.filter_for_planning().as_ref().and_then(Filter::equality);
@@ -179,7 +180,7 @@ impl<N: Node> Driver<N> {
         Box::pin(async move {
             let Self { reads, owner, subject, restriction, share, .. } = self;
             check_grant(&*reads.node, &view, owner, (&*subject, restriction.as_deref()))?;
-            if !view.holds_all(subject) {
+            if !view.holds_matches(subject, query.query()) {
                 return Err(Error::unavailable(
                     "this node has stopped holding what the query reads",
                 ));

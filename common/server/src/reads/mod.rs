@@ -24,7 +24,7 @@ use foreshore_state::{Reader, Snapshot, View, keys};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
-use self::freshness::{after_pending_writes, fresh_view, knows_namespace, upstream_error};
+use self::freshness::{Subject, after_pending_writes, fresh_view, knows_namespace, upstream_error};
 use self::get::get_item;
 use self::live_query::LiveBudget;
 use crate::node::boxed;
@@ -65,7 +65,14 @@ impl<N: Node> Reads<N> {
         let grant = &cx.caller.member.grant;
         let subject = confine(&mut request, grant)?;
         let subject = subject.as_ref();
-        let view = match (fresh_view(&*self.node, subject, &cx).await?, &request) {
+        let needed = subject.map(|scope| match &request {
+            Request::Get(get) => Subject::Item(get),
+            Request::Query(query) => Subject::Matches(scope, query),
+            Request::Aggregate(asked) => Subject::Matches(scope, &asked.query),
+            Request::GetChunk(_) => Subject::Chunks(scope),
+            _ => Subject::Readable(scope),
+        });
+        let view = match (fresh_view(&*self.node, needed, &cx).await?, &request) {
             (Some(view), Request::Namespace(name))
                 if !knows_namespace(&*self.node, &view, name) =>
             {

@@ -54,5 +54,5 @@ pub fn page_for_host<N: Node>(node: &N, query: &Query, context: &Context) -> Opt
     let mut query = query.clone();
     let subject = member.grant.confine_query(&mut query).ok()?;
     let is_fresh = required(context).all(|position| view.replica.has_reached(position));
-    (is_fresh && view.holds_all(&subject)).then(|| view.reader(now).page_at_once(query))?
+    (is_fresh && view.can_answer(&subject, &query)).then(|| view.reader(now).page_at_once(query))?
 }

@@ -14,7 +14,7 @@ const CONTENT_BYTES: usize = 4 << 20;
 
 impl<N: Node> Reads<N> {
     pub(crate) async fn search(&self, search: Box<Search>, cx: RequestContext) -> Result<Reply> {
-        let scopes = SearchRun::<N::Snapshot>::scopes(&search, &cx.caller.member.grant)?;
+        let rows = cx.caller.member.grant.confine_search(&search)?;
         let is_fresh = fresh_view(&*self.node, None, &cx).await?.is_some();
         let permit = timeout_at(cx.deadline, self.searches.clone().acquire_owned()).await;
         let permit =
@@ -22,8 +22,7 @@ impl<N: Node> Reads<N> {
         let (indexes, published) = (self.node.indexes().clone(), self.node.indexes().published());
         let (view, now) = (self.node.view(), self.node.now());
         if !is_fresh
-            || !self.node.has_whole_catalog(&view)
-                && !SearchRun::is_possible(&view, &search, &scopes)
+            || !self.node.has_whole_catalog(&view) && !SearchRun::is_possible(&view, &search, &rows)
         {
             drop((permit, view));
             let scope = search.scope.clone();

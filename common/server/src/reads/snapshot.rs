@@ -9,7 +9,7 @@ use foreshore_state::{Lease, PinnedQuery};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::time::{Instant, interval_at};
 
-use super::freshness::{after_pending_writes, fresh_view, upstream_error};
+use super::freshness::{Subject, after_pending_writes, fresh_view, upstream_error};
 use super::{Reads, lookup_deadline};
 use crate::{Identity, Node, RequestContext};
 
@@ -27,7 +27,8 @@ impl<N: Node> Reads<N> {
         let subject = cx.caller.member.grant.confine_query(&mut query);
         let subject = subject.map_err(|error| cx.caller.explain_denial(error, &*self.node))?;
         let restriction = query.restriction.clone();
-        let pages = match fresh_view(&*self.node, Some(&subject), &cx).await? {
+        let view = fresh_view(&*self.node, Some(Subject::Matches(&subject, &query)), &cx).await?;
+        let pages = match view {
             Some(view) => {
                 let (granted, ns) = (&cx.caller.member.grant.read, query.scope.ns());
                 let reader = view.reader_for(granted, ns, self.node.now());

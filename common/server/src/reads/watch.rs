@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 use super::Reads;
-use super::freshness::{fresh_view, upstream_error};
+use super::freshness::{Subject, fresh_view, upstream_error};
 use super::live_watch::{LiveWatch, WatchOwner};
 use super::snapshot::run_down;
 use crate::{Identity, Node, RequestContext, blocking};
@@ -57,12 +57,12 @@ impl<N: Node> Reads<N> {
             let confined = cx.caller.member.grant.confine_filtered(&watch.scope);
             watch.scope = confined.map_err(|error| cx.caller.explain_denial(error, &*self.node))?;
         }
-        let scopes = Watcher::<N::Snapshot>::scopes(&watch, &cx.caller.member)?;
+        let rows = Watcher::<N::Snapshot>::rows(&watch, &cx.caller.member)?;
         let subject = Some(&watch.scope).filter(|scope| !scope.is_all());
-        let view = fresh_view(&*self.node, subject, &cx).await?;
+        let view = fresh_view(&*self.node, subject.map(Subject::Readable), &cx).await?;
         let (own, via) = (self.node.member().clone(), cx.context.via.clone());
         let owner = WatchOwner { own, identity: identity.clone(), via };
-        let source = match view.filter(|view| scopes.iter().all(|it| view.holds_all(it))) {
+        let source = match view.filter(|view| view.holds_rows(&rows, None)) {
             Some(view) => {
                 // A finite watch only reads the log, where dropped namespaces still appear.
                 if let Some(scope) = subject.filter(|_| !watch.finite) {

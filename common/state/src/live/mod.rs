@@ -89,6 +89,10 @@ impl LiveQuery {
         Ok(live)
     }
 
+    pub fn query(&self) -> &Query {
+        &self.query
+    }
+
     /// Has the next steps run the query again.
     pub fn invalidate_all(&mut self) {
         self.window.clear();

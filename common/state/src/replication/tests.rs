@@ -18,7 +18,7 @@ fn reading(scopes: &str) -> Grant {
 
 fn filter(all: MemberClass, names: &str) -> ReplicationFilter {
     let members = Members::new(all, names.split_whitespace());
-    ReplicationFilter { members, ..granted(&Scopes::all(), &reading("prices stock")) }
+    ReplicationFilter { members, ..granted(&Scopes::all().into(), &reading("prices stock")) }
 }
 
 /// An edge of format 1 lets in whoever has the key, and as a relay passes on no list of tokens.
@@ -93,7 +93,7 @@ impl Core {
 
     /// What an edge is sent of one batch.
     fn sent(&self, filter: &ReplicationFilter, batch: &Batch) -> Vec<String> {
-        let message = Message { filter, copy: None, max_previous: usize::MAX };
+        let message = Message { edge: "ann", filter, copy: None, max_previous: usize::MAX };
         let outline = Outline::new(vec![batch.to_bytes()], batch.after).unwrap();
         let event =
             message.splice(&self.view(), &Vec::from_iter(outline.effects()), batch).unwrap();
@@ -158,7 +158,14 @@ fn a_copy_has_the_members_of_its_filter_and_scans_no_others() {
     core.share("stock/{name}/");
     let (view, target) = (core.view(), filter(Clients, "bob cat nobody"));
     let (kept_members, cursor) = (Members::none(), Bytes::new());
-    let plan = CopyPlan { target, kept: None, kept_members, only_new_members: false, cursor };
+    let plan = CopyPlan {
+        target,
+        kept: None,
+        kept_members,
+        only_new_members: false,
+        cursor,
+        ..CopyPlan::default()
+    };
     let scanned = still_to_copy(&plan, view.catalog());
     for entry in [Entry::Member("ann"), Entry::Member("bob"), Entry::Grant("shops")] {
         assert!(!scanned.iter().any(|range| range.contains(&entry.key())), "{entry}");
@@ -173,8 +180,14 @@ fn a_copy_of_new_members_has_no_other_entry() {
     core.commit(Entry::Epoch(1), Some(Entry::encode(&Position::ORIGIN)));
     let target = filter(Clients, "ann bob cat");
     let (kept, kept_members) = (Some(target.scopes.clone()), Members::new(Clients, ["bob"]));
-    let plan =
-        CopyPlan { target, kept, kept_members, only_new_members: true, cursor: Bytes::new() };
+    let plan = CopyPlan {
+        target,
+        kept,
+        kept_members,
+        only_new_members: true,
+        cursor: Bytes::new(),
+        ..CopyPlan::default()
+    };
     assert_eq!(copied(&core.view(), plan), ["member/ann prices, stock/ann/", "member/cat prices"]);
 }
 
@@ -182,7 +195,7 @@ fn a_copy_of_new_members_has_no_other_entry() {
 fn copied(view: &View<MemorySnapshot>, mut plan: CopyPlan) -> Vec<String> {
     let mut copied = Vec::new();
     loop {
-        let (rows, until) = read_chunk(view, &plan, 1).unwrap();
+        let (rows, until) = read_chunk(view, (&plan, &mut None), 1).unwrap();
         let rows = Vec::<Row>::from_bytes(rows).unwrap();
         copied.extend(rows.iter().map(|(key, row)| describe(key, Some(row))));
         let Some(cursor) = until else { return copied };

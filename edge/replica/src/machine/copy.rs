@@ -5,6 +5,10 @@
 //! Otherwise it is *staged* in the next state file while the old one answers reads, and one write
 //! to the log switches between them. Either kind resumes after a crash.
 //!
+//! A filtered scope has no range of keys to itself. So when the filters change, a copy in place replaces
+//! all the filtered rows. Those under both the old filters and the new stay readable, since each chunk
+//! brings them just as they are.
+//!
 //! An edge that takes on a member gets a copy in place that keeps every scope. It has only the new
 //! members, or the whole catalog if the upstream's log has a gap. Only the rows that differ are
 //! changed, so its cost does not depend on the data, and the caches stay warm.
@@ -16,11 +20,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foreshore_model::catalog::PLUGIN_NAMESPACE;
 use foreshore_model::codec::borrow_pairs;
 use foreshore_model::feed::{CopyPlan, MemberClass, Members, ReplicationFilter};
 use foreshore_model::{
-    CopyStatus, Error, FieldIndex, Namespace, Position, Result, Scopes, Timestamp,
+    CopyStatus, Error, FieldIndex, FilteredScopes, Namespace, Position, Result, Rows, Scope,
+    Scopes, Timestamp, sort_by,
 };
+use foreshore_state::replication::Selection;
 use foreshore_state::{
     Direction, Edit, Entry, KeyRange, Replica, Row, Snapshot, Store, Table, View, fields, keys,
     replication,
@@ -37,6 +44,12 @@ const ENTRIES_AT_A_TIME: usize = 4_096;
 
 /// A key and its new row, or none if it is removed.
 type RowChange = (Bytes, Option<Bytes>);
+
+/// Whether a copy has nothing but the catalog.
+fn keeps_all_rows(plan: &CopyPlan) -> bool {
+    plan.kept.as_ref() == Some(&plan.target.scopes)
+        && (plan.keeps_filtered || plan.target.filtered.is_empty())
+}
 
 impl<S: Storage, R> EdgeReplica<S, R> {
     fn next_generation(&self) -> u64 {
@@ -80,9 +93,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         // nothing is given up yet: the core may have lost the grant, and the edge may have the only
         // copy of those items.
         let (mut meta, in_place) = (self.state.meta().clone(), plan.kept.is_some());
-        let is_all_kept = |held: &ReplicationFilter| {
-            held.has_same_data(&plan.target) && plan.kept.as_ref() == Some(&held.scopes)
-        };
+        let is_all_kept =
+            |held: &ReplicationFilter| held.has_same_data(&plan.target) && keeps_all_rows(&plan);
         // An unfinished copy of data has left rows to clear.
         let keeps_data = meta.held.as_ref().is_some_and(is_all_kept)
             && meta.interim_grant.is_none()
@@ -94,8 +106,13 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             // Around a copy in place, only what is kept stays live.
             let staying =
                 held.scopes.intersection(plan.kept.as_ref().unwrap_or(&plan.target.scopes));
-            if staying != held.scopes {
-                held.scopes = staying;
+            let staying_where = match in_place {
+                true => plan.kept_where.clone(),
+                false if plan.target.rows().contains(&held.rows()) => held.filtered.clone(),
+                false => FilteredScopes::default(),
+            };
+            if staying != held.scopes || staying_where != held.filtered {
+                (held.scopes, held.filtered) = (staying, staying_where);
                 self.restart_log(self.replica.position, self.replica.time)?;
             }
         }
@@ -130,8 +147,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// Whether a copy is in progress that brings items, and not only the catalog.
     fn is_copying_items(&self) -> bool {
         let in_place = self.state.meta().copy.as_ref().map(|copy| &copy.plan);
-        self.next.is_some()
-            || in_place.is_some_and(|plan| plan.kept.as_ref() != Some(&plan.target.scopes))
+        self.next.is_some() || in_place.is_some_and(|plan| !keeps_all_rows(plan))
     }
 
     /// The last entry whose patches the copy in progress may include. `newest` is the newest entry
@@ -191,23 +207,35 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             self.publish();
             return Ok(());
         }
-        let kept = meta.copy.as_ref().and_then(|copy| copy.plan.kept.clone()).unwrap_or_default();
-        let holes = replication::ranges(&kept, &self.replica.catalog);
+        let (plan, catalog) = (meta.copy.as_ref().map(|copy| &copy.plan), &self.replica.catalog);
+        let kept = Rows {
+            whole: plan.and_then(|plan| plan.kept.clone()).unwrap_or_default(),
+            filtered: plan.map(|plan| plan.kept_where.clone()).unwrap_or_default(),
+        };
+        let mut holes = replication::ranges(&kept.whole, catalog);
+        if let Some(plan) = plan.filter(|plan| plan.keeps_filtered) {
+            holes.extend(Selection::of(&plan.target).ranges(&kept.whole, catalog));
+            sort_by(&mut holes, |a, b| a.start.cmp(&b.start));
+        }
         let cleared = meta.take_chunk(position, &rows, until, &holes)?.into_iter().map(Edit::Clear);
         let put = |(key, row)| Edit::Put(encoded.slice_ref(key), encoded.slice_ref(row));
         let edits = cleared.chain(rows.into_iter().map(put)).collect();
         // The log lacks the earlier commits of a new scope, so it must start again from here.
-        if meta.held.as_ref().is_some_and(|held| held.scopes != kept) {
+        if meta.held.as_ref().is_some_and(|held| held.rows() != kept) {
             self.restart_log(position, time)?;
         }
         if let Some(held) = meta.held.as_ref().filter(|_| meta.copy.is_none()) {
-            self.drop_stray_entries(&held.scopes)?;
+            self.drop_stray_entries(&held.rows())?;
         }
-        let widens = meta.copy.is_none() && meta.held.as_ref().is_some_and(|it| it.scopes != kept);
+        let widens = meta.copy.is_none() && meta.held.as_ref().is_some_and(|it| it.rows() != kept);
         meta.has_all_entries &= meta.copy.is_some();
         self.state.rewrite(edits, |stored| *stored = meta)?;
         self.reload_replica()?;
         self.complete_entries()?;
+        if !kept.filtered.is_empty() {
+            // The chunk may have removed an item that a pending patch was shown on.
+            self.outbox.invalidate_patches();
+        }
         if widens {
             // A pending write to a namespace that the catalog lacked could not be shown.
             self.outbox.load(&self.log, &self.replica.catalog)?;
@@ -256,19 +284,27 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     /// Removes the index entries of items that the edge does not hold. They are in another table,
     /// so clearing a scope leaves them. This runs before the copy is marked complete, so that a
-    /// crash cannot leave any.
-    fn drop_stray_entries(&mut self, scopes: &Scopes) -> Result<()> {
+    /// crash cannot leave any. In a filtered scope, it removes those that no stored item has.
+    fn drop_stray_entries(&mut self, held: &Rows) -> Result<()> {
         let catalog = self.replica.catalog.clone();
         let indexes = catalog.namespaces.values().flat_map(|ns| &ns.field_indexes);
         let numbers = BTreeSet::from_iter(indexes.map(|index| index.number));
-        let belongs = |key: &Bytes| {
-            fields::parse(key).is_some_and(|(number, item)| {
-                numbers.contains(&number) && replication::covers(scopes, &item)
-            })
-        };
-        let mut left = Table::Field.range();
+        let (filtered, mut left) = (held.filtered.bounds(), Table::Field.range());
         loop {
             let snapshot = self.snapshot();
+            // An entry whose item cannot be read stays, which is harmless.
+            let is_derived = |entry: &Bytes, item: Bytes| match snapshot.get(&item) {
+                Ok(Some(row)) => (fields::derived_from(&catalog, &(item, row)).ok())
+                    .is_none_or(|entries| entries.iter().any(|(key, _)| key == entry)),
+                found => found.is_err(),
+            };
+            let belongs = |key: &Bytes| {
+                fields::parse(key).is_some_and(|(number, item)| {
+                    numbers.contains(&number)
+                        && (replication::covers(&held.whole, &item)
+                            || replication::covers(&filtered, &item) && is_derived(key, item))
+                })
+            };
             let keys =
                 snapshot.scan(left.clone(), Direction::Forward).map(|row| row.map(|(key, _)| key));
             let strays =
@@ -306,7 +342,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     }
 
     /// Brings the log and the state file up to the current position.
-    fn sync_and_flush(&mut self) -> Result<()> {
+    pub(super) fn sync_and_flush(&mut self) -> Result<()> {
         self.sync()?;
         if self.is_feed_broken {
             return Err(Error::unavailable("the edge needs a new copy"));
@@ -352,15 +388,27 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     ///
     /// The sender of a copy derives its entries, but a relay of format 1 omits sort keys, and
     /// terms whose path goes through a list. So the edge checks after each copy, and when it first
-    /// opens a state file of format 1.
+    /// opens a state file of format 1. It also does so for its filtered scopes, whose entries no feed
+    /// brings, and there it removes what is left of dropped indexes and namespaces too.
     pub(super) fn complete_entries(&mut self) -> Result<()> {
         if self.state.meta().has_all_entries || self.state.held().is_none() {
             return Ok(());
         }
         self.state.flush_now(&self.log, self.time.steady)?;
         let catalog = self.replica.catalog.clone();
+        let meta = self.state.meta();
+        let target = meta.copy.as_ref().map(|copy| &copy.plan.target).or(meta.held.as_ref());
+        let held = target.map(ReplicationFilter::rows).unwrap_or_default();
+        if !held.filtered.is_empty() {
+            let all = Scopes::from(vec![Scope::all(), Scope::new(PLUGIN_NAMESPACE, "")]);
+            let live = replication::ranges(&all, &catalog);
+            let dropped = [Table::Item, Table::Chunk].map(|it| keys::without(it.range(), &live));
+            self.state.rewrite(dropped.into_iter().flatten().map(Edit::Clear).collect(), |_| ())?;
+            self.drop_stray_entries(&held)?;
+        }
         for ns in catalog.namespaces.values() {
-            if ns.field_indexes.iter().any(FieldIndex::has_entries_beyond_format_1) {
+            let is_filtered = held.filtered.touches(&ns.name) && !ns.field_indexes.is_empty();
+            if is_filtered || ns.field_indexes.iter().any(FieldIndex::has_entries_beyond_format_1) {
                 self.add_missing_entries(ns)?;
             }
         }

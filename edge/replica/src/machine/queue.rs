@@ -81,9 +81,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         let reader = view.reader(now);
         let clock = self.stamp_clock(reader.now);
-        let held = view.held.as_deref();
         let outcomes =
-            prepare_to_queue((&reader, held), author, &mut queued.write, clock, refusals)?;
+            prepare_to_queue((&reader, &view), author, &mut queued.write, clock, refusals)?;
         queued.identify(reader.now, random);
         let mut receipt =
             Receipt { position: view.position(), version: None, outcomes, entry: None };

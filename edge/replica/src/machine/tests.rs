@@ -243,9 +243,20 @@ fn begin_with_members(
     (scopes, kept): (Scopes, Option<Scopes>),
     (members, kept_members): (Members, Members),
 ) {
-    let target = ReplicationFilter { scopes, grant: Grant::everything(), members };
-    let plan =
-        CopyPlan { target, kept, kept_members, only_new_members: false, cursor: Bytes::new() };
+    let target = ReplicationFilter {
+        scopes,
+        grant: Grant::everything(),
+        members,
+        ..ReplicationFilter::default()
+    };
+    let plan = CopyPlan {
+        target,
+        kept,
+        kept_members,
+        only_new_members: false,
+        cursor: Bytes::new(),
+        ..CopyPlan::default()
+    };
     let position = Position::ORIGIN;
     replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
 }

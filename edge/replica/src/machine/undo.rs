@@ -9,7 +9,7 @@ use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
 use foreshore_model::{Decided, Error, Outcome, Result, Write};
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Direction, Reader, Snapshot, Undone, replication};
+use foreshore_state::{Direction, Reader, Snapshot, Undone};
 
 use super::EdgeReplica;
 use crate::outbox::{Decision, Queued};
@@ -72,7 +72,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             let view = self.view();
             let committed = Reader { pending: None, ..view.reader(self.time.now) };
             effects.retain(|effect| {
-                view.held.as_ref().is_some_and(|held| replication::covers(held, effect.key()))
+                view.reaches_key(effect.key())
                     // An unreadable row counts as undone, which only makes a watcher reread it.
                     && !was_committed(&committed, effect, corrected_from).unwrap_or(false)
             });

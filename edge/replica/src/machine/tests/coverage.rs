@@ -11,9 +11,21 @@ fn writing(scopes: &str) -> Grant {
 
 /// It keeps all the data, so it does not restart the log.
 fn plan_for(grant: Grant) -> CopyPlan {
-    let target = ReplicationFilter { scopes: Scopes::all(), grant, members: Members::everyone() };
+    let target = ReplicationFilter {
+        scopes: Scopes::all(),
+        grant,
+        members: Members::everyone(),
+        ..ReplicationFilter::default()
+    };
     let (kept, kept_members) = (Some(Scopes::all()), Members::everyone());
-    CopyPlan { target, kept, kept_members, only_new_members: false, cursor: Bytes::new() }
+    CopyPlan {
+        target,
+        kept,
+        kept_members,
+        only_new_members: false,
+        cursor: Bytes::new(),
+        ..CopyPlan::default()
+    }
 }
 
 fn announce(replica: &mut TestReplica, plan: CopyPlan) {

@@ -201,10 +201,21 @@ fn a_copy_waits_for_the_patches_that_it_may_include_and_each_then_shows_once_acr
         assert_eq!(rig.replica.patch_before_copy(2), Ok(None));
 
         let (position, members) = (at(5), Members::everyone());
-        let target =
-            ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything(), members };
+        let target = ReplicationFilter {
+            scopes: Scopes::all(),
+            grant: Grant::everything(),
+            members,
+            ..ReplicationFilter::default()
+        };
         let (kept_members, cursor) = (Members::everyone(), Bytes::new());
-        let plan = CopyPlan { target, kept: None, kept_members, only_new_members: false, cursor };
+        let plan = CopyPlan {
+            target,
+            kept: None,
+            kept_members,
+            only_new_members: false,
+            cursor,
+            ..CopyPlan::default()
+        };
         let copy = FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false };
         rig.replica.feed(copy).unwrap();
         rig.enqueue(add(4)).unwrap();
@@ -228,10 +239,21 @@ fn a_copy_of_members_does_not_wait_for_patches() {
     let mut rig = Rig::new(Mode::Serial);
     rig.enqueue(add(1)).unwrap();
     let (members, kept_members) = (Members::everyone(), Members::everyone());
-    let target = ReplicationFilter { scopes: Scopes::all(), grant: Grant::everything(), members };
+    let target = ReplicationFilter {
+        scopes: Scopes::all(),
+        grant: Grant::everything(),
+        members,
+        ..ReplicationFilter::default()
+    };
     let (position, kept) = (rig.replica.replica.position, Some(Scopes::all()));
-    let plan =
-        CopyPlan { target, kept, kept_members, only_new_members: false, cursor: Bytes::new() };
+    let plan = CopyPlan {
+        target,
+        kept,
+        kept_members,
+        only_new_members: false,
+        cursor: Bytes::new(),
+        ..CopyPlan::default()
+    };
     rig.replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
     assert_eq!(rig.replica.patch_before_copy(1), Ok(None));
 }
