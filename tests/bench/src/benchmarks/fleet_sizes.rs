@@ -20,7 +20,7 @@ use crate::rounds::Series;
 use crate::usage;
 
 /// Enough for the connections of the largest fleet.
-const BUDGET: &str = "--memory-budget=4GiB";
+pub(super) const BUDGET: &str = "--memory-budget=4GiB";
 const REAL_EDGES: usize = 3;
 const RESTART_WRITE_INTERVAL: Duration = Duration::from_millis(10);
 const MEMBERS_A_PAGE: usize = 50;
@@ -75,10 +75,10 @@ pub async fn run(bench: &Bench) {
 }
 
 /// Shows the figures of one size.
-struct Table<'a> {
-    bench: &'a Bench,
-    size: usize,
-    is_judged: bool,
+pub(super) struct Table<'a> {
+    pub bench: &'a Bench,
+    pub size: usize,
+    pub is_judged: bool,
 }
 
 impl Table<'_> {
@@ -86,7 +86,7 @@ impl Table<'_> {
         self.bench.show(figure.with(self.size as u64, "edges"));
     }
 
-    fn judge(&self, figure: Figure, target: Target, aim: Target) {
+    pub fn judge(&self, figure: Figure, target: Target, aim: Target) {
         self.show(if self.is_judged { figure.target(target).aim(aim) } else { figure });
     }
 }
@@ -169,19 +169,19 @@ async fn spread_commits(table: &Table<'_>, fleet: &Fleet, pid: u32) {
     table.show(Figure::new("spread: processor time for a commit", cost, Unit::Seconds));
 }
 
-struct Ending {
+pub(super) struct Ending {
     name: &'static str,
     signal: fn(&Process),
     exit_code: Option<i32>,
 }
 
-const KILL: Ending = Ending { name: "a kill", signal: Process::doom, exit_code: None };
+pub(super) const KILL: Ending = Ending { name: "a kill", signal: Process::doom, exit_code: None };
 const CLEAN_STOP: Ending =
     Ending { name: "a clean stop", signal: Process::ask_to_stop, exit_code: Some(0) };
 
 /// The time runs from the signal. A client writes throughout, and none of its puts may fail. Their
 /// waits count from when the core is ready again.
-async fn restart(
+pub(super) async fn restart(
     table: &Table<'_>,
     fleet: &Fleet,
     mut cluster: Cluster,

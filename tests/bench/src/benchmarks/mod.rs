@@ -16,6 +16,7 @@ mod fleet_behind;
 mod fleet_copies;
 mod fleet_relay;
 mod fleet_sizes;
+mod fleet_users;
 mod fleet_watches;
 mod get_under_writes;
 mod group_sum;
@@ -109,6 +110,7 @@ const GROWTH: &[Benchmark] = benchmarks! {
 
 const FLEET: &[Benchmark] = benchmarks! {
     fleet_sizes: "a core's costs, lag, enrolment and restarts, with 100, 1,000 and 10,000 edges",
+    fleet_users: "10,000 users under `owner = {sub}`, against the same users under prefixes",
     fleet_relay: "a relay's costs with 1,000 edges",
     fleet_behind: "the lag of 1,000 edges while 1,000 more are behind, or frozen",
     fleet_copies: "1,000 first copies at once, of 2 MB each",

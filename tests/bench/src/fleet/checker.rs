@@ -9,12 +9,13 @@ use foreshore::feed::{CopyPlan, Elided, FeedEvent, Follow, Members, ReplicationF
 use foreshore::merge::{Cell, Content};
 use foreshore::{Bytes, Error, Position, Result, Scopes, Value};
 use foreshore_state::keys::Scoped;
-use foreshore_state::{Entry, Table};
+use foreshore_state::{Entry, Table, fields};
 
 use super::writer::{NS, Tally, due_time};
 
 #[derive(Debug, Default)]
 pub struct Checker {
+    /// A member's name, or a user's subject.
     pub name: String,
     group: &'static str,
     pub own: Tally,
@@ -44,6 +45,7 @@ impl Checker {
             copying: self.copy.clone().map(|plan| (self.position, plan)),
             has_alternatives: false,
             members: Members::none(),
+            ..Follow::default()
         }
     }
 
@@ -123,10 +125,15 @@ impl Checker {
     /// For a timed item, gives when it was due.
     fn take_row(&mut self, key: &[u8], row: Bytes) -> Result<Option<Instant>> {
         let foreign = || Error::internal(format!("it was sent the row {}", key.escape_ascii()));
-        if !Table::Item.holds(key) {
+        let is_own = |name: &str| name.rsplit(':').next() == Some(self.name.as_str());
+        if let Some((_, item)) = fields::parse(key) {
+            let id = Scoped::parse(&item)?.id;
+            let is_held = id.split_once('/').is_some_and(|(it, _)| is_own(it) || it == self.group);
+            return if is_held { Ok(None) } else { Err(foreign()) };
+        } else if !Table::Item.holds(key) {
             return match Entry::parse(key) {
                 Some(Entry::Cluster | Entry::Epoch(_) | Entry::Namespace(NS)) => Ok(None),
-                Some(Entry::Member(name)) if name == self.name => Ok(None),
+                Some(Entry::Member(name)) if is_own(name) => Ok(None),
                 _ => Err(foreign()),
             };
         }

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foreshore::feed::FeedEvent;
-use foreshore::{Error, Report, Result};
-use foreshore_net::{Backoff, Client, Profile, ReportSchedule, Roaming, Session, Sockets, Ticket};
+use foreshore::{Error, Report, Result, Role, SignIn};
+use foreshore_net::{
+    Backoff, Client, Principal, Profile, ReportSchedule, Roaming, Session, Sockets, Ticket, User,
+};
 use foreshore_protocol::{Context, Request, TypedRequest, requests};
 use foreshore_tests::WAIT_LIMIT;
 use parking_lot::Mutex;
@@ -43,22 +45,38 @@ pub struct State {
     fault: Option<Error>,
 }
 
+/// How a follower gets in.
+pub enum Credential {
+    Ticket(Ticket),
+    User { subject: String, sign_in: SignIn },
+}
+
 pub struct Follower {
+    /// A member's name, or a user's subject.
+    name: String,
     pub state: Arc<Mutex<State>>,
     client: Client,
     task: Option<JoinHandle<()>>,
 }
 
 impl Follower {
-    /// Enrols at the core, and connects to `upstream`.
+    /// Connects to `upstream`. With a ticket, it first enrols at the core.
     pub async fn join(
-        ticket: Ticket,
+        credential: Credential,
         sockets: Sockets,
         group: &'static str,
         upstream: SocketAddr,
     ) -> Result<Self> {
-        let profile = Profile::enrol_in_memory(&ticket, &sockets, WAIT_LIMIT).await?;
-        let client = Client::for_edge(&profile, vec![upstream.to_string()], Roaming::Never);
+        let (name, principal) = match credential {
+            Credential::Ticket(ticket) => {
+                let profile = Profile::enrol_in_memory(&ticket, &sockets, WAIT_LIMIT).await?;
+                (profile.member().name.clone(), Principal::Member(profile))
+            }
+            Credential::User { subject, sign_in } => {
+                (subject, Principal::User(User::new(&sign_in, Role::Edge)?))
+            }
+        };
+        let client = Client::for_edge(principal, vec![upstream.to_string()], Roaming::Never);
         client.share_sockets(&sockets);
         let (deadline, mut backoff) = (Instant::now() + WAIT_LIMIT, Backoff::default());
         while let Err(cause) = client.connect(TIMEOUT).await {
@@ -67,13 +85,13 @@ impl Follower {
             }
             backoff.wait(&cause).await;
         }
-        let checker = Checker::new(profile.member().name.clone(), group);
+        let checker = Checker::new(name.clone(), group);
         let state = Arc::new(Mutex::new(State { checker, ..State::default() }));
-        Ok(Self { state, client, task: None })
+        Ok(Self { name, state, client, task: None })
     }
 
     pub fn name(&self) -> &str {
-        &self.client.profile().expect("it is a member").member().name
+        &self.name
     }
 
     pub fn start(&mut self, thread: &RuntimeThread, observed: &Arc<Observed>) {

@@ -5,7 +5,8 @@
 //! reports and reconnects through the client that an edge uses. It checks what it is sent, and
 //! stores nothing. They share one thread, and a few sockets.
 //!
-//! The members of a fleet share a grant: each reads a prefix of its own, and one of the group's.
+//! The members of a fleet share a grant: each reads a prefix of its own, and one of the group's. A
+//! fleet of users has an issuer in place of that, and each reads its own items by a prefix or a filter.
 //!
 //! | File | Job |
 //! | --- | --- |
@@ -26,14 +27,15 @@ use std::time::{Duration, Instant};
 
 use foreshore::admin::{Invite, NewNamespace};
 use foreshore::feed::FeedEvent;
-use foreshore::{Format, Grant, Query, Role, Scope, msgpack};
+use foreshore::{Format, Grant, Query, Role, Scope, SignIn, msgpack};
 use foreshore_net::{Sockets, Ticket};
 use foreshore_protocol::{Reply, ReplyFrame};
-use foreshore_tests::{Cluster, Process, eventually, grant};
+use foreshore_tests::{Algorithm, Cluster, Process, TestIssuer, eventually, grant};
 use futures::stream::{self, StreamExt, TryStreamExt};
 
-use self::follower::{Follower, Observed, State};
-use self::writer::{NS, Tally, Writer};
+use self::follower::{Credential, Follower, Observed, State};
+pub use self::writer::NS;
+use self::writer::{Tally, Writer};
 use crate::items::VALUE_BYTES;
 use crate::load::Times;
 use crate::report::Bench;
@@ -45,6 +47,8 @@ pub const JOINING_AT_ONCE: usize = 32;
 /// Beyond any target, so that a miss still gives a figure.
 const LONGEST_WAIT: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(5);
+/// Longer than any benchmark.
+const TOKEN_LIFE: Duration = Duration::from_hours(1);
 
 /// A core that has the fleets' namespace.
 pub async fn start_core(args: &[&str]) -> Cluster {
@@ -58,11 +62,37 @@ fn shared_grant(group: &str, write: &str) -> Grant {
     grant(&format!("{NS}/{{name}}/ {NS}/{group}/"), write)
 }
 
+/// What makes an item one user's own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ownership {
+    Prefix,
+    Filter,
+}
+
+/// What a fleet's followers get in with.
+enum Admission {
+    Ticket(Ticket),
+    Tokens { issuer: TestIssuer, url: String },
+}
+
+impl Admission {
+    fn credential(&self, group: &str, number: usize) -> Credential {
+        match self {
+            Self::Ticket(ticket) => Credential::Ticket(ticket.clone()),
+            Self::Tokens { issuer, url } => {
+                let subject = format!("{group}-{number}");
+                let sign_in = SignIn::with_token(url, issuer.token_for(&subject, TOKEN_LIFE));
+                Credential::User { subject, sign_in }
+            }
+        }
+    }
+}
+
 pub struct Fleet {
     /// The name of its shared grant and its shared prefix, and the start of its members' names.
     group: &'static str,
     upstream: SocketAddr,
-    ticket: Ticket,
+    admission: Admission,
     writer: Writer,
     followers: Vec<Follower>,
     real_edges: Vec<(String, Process)>,
@@ -79,12 +109,42 @@ impl Fleet {
         admin.set_shared_grant(group, shared_grant(group, "")).await.expect("the grant is set");
         let invite = Invite::new(group, Role::Edge, Grant::default()).sharing(group);
         let ticket = admin.invite(Invite { uses: u32::MAX, ..invite }).await.expect("a ticket");
+        let admission = Admission::Ticket(ticket.parse().expect("a ticket"));
+        Self::admitting(cluster, (group, upstream), admission, Format::Bytes).await
+    }
+
+    /// A fleet of users, who will follow the core. It creates their namespace.
+    pub async fn of_users(cluster: &Cluster, group: &'static str, ownership: Ownership) -> Self {
+        let (admin, issuer) = (&cluster.admin, TestIssuer::start().await);
+        admin.create_namespace(NewNamespace::new(NS)).await.expect("the namespace is created");
+        let template = match ownership {
+            Ownership::Prefix => grant(&format!("{NS}/{{sub}}/ {NS}/{group}/"), ""),
+            Ownership::Filter => {
+                let field = "owner".parse().expect("a field");
+                admin.create_field_index(NS, "owner", field).await.expect("the index is created");
+                admin.wait_for_indexes(NS, None, |_| ()).await.expect("the index is built");
+                grant(&format!("{NS}/{group}/"), "").read_where(Scope::new(NS, ""), "owner = {sub}")
+            }
+        };
+        issuer.rotate(Algorithm::Es256);
+        admin.add_issuer(issuer.new_issuer("idp", template)).await.expect("the issuer is added");
+        let url = admin.cluster_url().await.expect("the core answers");
+        let admission = Admission::Tokens { issuer, url };
+        Self::admitting(cluster, (group, cluster.core.address), admission, Format::Json).await
+    }
+
+    async fn admitting(
+        cluster: &Cluster,
+        (group, upstream): (&'static str, SocketAddr),
+        admission: Admission,
+        format: Format,
+    ) -> Self {
         let db = cluster.client(&format!("{group}-writer"), grant("", NS), None).await;
         Self {
             group,
             upstream,
-            ticket: ticket.parse().expect("a ticket"),
-            writer: Writer::new(db),
+            admission,
+            writer: Writer::new(db, format),
             followers: Vec::new(),
             real_edges: Vec::new(),
             is_following: true,
@@ -118,11 +178,11 @@ impl Fleet {
     pub async fn grow(&mut self, count: usize) {
         let numbers = self.followers.len()..self.followers.len() + count;
         self.sockets.resize_with(numbers.end.div_ceil(PER_SOCKET), Sockets::default);
-        let (ticket, sockets, thread) = (&self.ticket, &self.sockets, &self.thread);
+        let (admission, sockets, thread) = (&self.admission, &self.sockets, &self.thread);
         let (group, upstream) = (self.group, self.upstream);
         let joining = numbers.map(|n| {
             thread.run(Follower::join(
-                ticket.clone(),
+                admission.credential(group, n),
                 sockets[n / PER_SOCKET].clone(),
                 group,
                 upstream,
