@@ -14,7 +14,7 @@ use foreshore_edge::machines::{EdgeSnapshot, Uplink, WriterHandle, WriterLoop, w
 use foreshore_edge_replica::{DAMAGE_FOLDER, OutboxBatch, OutboxSender, Served};
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{FeedEvent, Follow, MemberClass, Members};
-use foreshore_model::{Error, Result, Role, Scopes};
+use foreshore_model::{Error, Result, Role, Rows, Scopes};
 use foreshore_state::{Direction, Snapshot, Table};
 use futures::FutureExt;
 use tokio::sync::watch;
@@ -26,7 +26,7 @@ use crate::live::follow_queries;
 use crate::oracle::EdgeObserver;
 use crate::quiet::{Prompter, keep_prompting};
 use crate::scheduler::Host;
-use crate::setting::{RELAY, identity, member, some_scopes};
+use crate::setting::{RELAY, identity, member, some_rows};
 use crate::world::World;
 use crate::{feeds, workload};
 
@@ -44,7 +44,7 @@ pub struct Edge {
     pub index: usize,
     pub member: Arc<Member>,
     pub disk: Disk,
-    pub wanted: RefCell<Scopes>,
+    pub wanted: RefCell<Rows>,
     /// Whom its options have it serve, and whom it has taken on besides.
     pub serves: Cell<MemberClass>,
     pub served: RefCell<Served>,
@@ -86,7 +86,8 @@ impl Edge {
         route: Route,
         (disk, options, observer): (Disk, EdgeOptions, EdgeObserver),
     ) -> Rc<Self> {
-        let wanted = if member.name == RELAY { Scopes::all() } else { some_scopes(&world.rng) };
+        let wanted =
+            if member.name == RELAY { Scopes::all().into() } else { some_rows(&world.rng) };
         let index = world.edges.borrow().len();
         let edge = Rc::new(Self {
             index,
@@ -229,7 +230,7 @@ impl Edge {
             if views.has_changed().unwrap() {
                 let view = views.borrow_and_update().clone();
                 let (position, pending) = (view.position(), view.pending.span());
-                let held = view.held.as_deref().map(Scopes::to_string);
+                let held = view.held.as_ref().map(|_| view.held_rows().to_string());
                 let shown = format_args!("{} {position} {pending:?} {held:?}", self.index);
                 world.note("edge view checked", shown);
                 self.check(&world, &writer);
@@ -251,7 +252,7 @@ impl Edge {
                 ended = self.deliver(&world, &writer, upstream, &uplink) => ended,
             };
             world.note("session ended", format_args!("{} with {upstream:?}: {cause}", self.index));
-            writer.end_feed(Scopes::default()).await.unwrap();
+            writer.end_feed(Rows::default()).await.unwrap();
             world.pause(20..200).await;
         }
     }
@@ -298,7 +299,10 @@ impl Edge {
                     (false, Some(_)) => "copy in place",
                     (false, None) => "copy apart",
                 };
-                let target = &plan.target.scopes;
+                let target = plan.target.rows();
+                if !plan.kept_where.is_empty() && !plan.keeps_filtered {
+                    world.note("filter changed in place", self.index);
+                }
                 world.note(
                     kind,
                     format_args!("{} from {upstream:?} at {position}: {target}", self.index),

@@ -11,7 +11,7 @@ use foreshore_model::feed::MemberClass;
 use crate::consensus::VOTERS;
 use crate::scheduler::Host;
 use crate::setting::{
-    EDGES, EVENTS, GROUP, TILL, events, some_grant, some_scopes, some_shared_grant,
+    EDGES, EVENTS, GROUP, TILL, events, some_grant, some_rows, some_shared_grant,
 };
 use crate::workload::return_to;
 use crate::world::World;
@@ -171,7 +171,7 @@ fn inject_one(world: &Rc<World>, fault: Fault, setup_entries: usize) {
             }
         }
         Fault::ScopeChange => {
-            let scopes = some_scopes(rng);
+            let scopes = some_rows(rng);
             world.note("scopes changed", format_args!("{} {scopes}", edge.index));
             *edge.wanted.borrow_mut() = scopes;
         }

@@ -69,7 +69,7 @@ impl<S: Snapshot> Followed<S> {
         let equality = query.filter.as_ref().and_then(Filter::equality);
         let (subscription, view) =
             LiveSubscription::new(dispatcher.clone(), &query.scope, equality, &owner)?;
-        if !view.holds_all(&query.scope) {
+        if !view.holds_matches(&query.scope, &query) {
             return Ok(None);
         }
         let live = LiveQuery::new(&view.reader(START), query.clone())?;
@@ -79,7 +79,7 @@ impl<S: Snapshot> Followed<S> {
     /// None once the edge has stopped holding the scope.
     fn check(mut self, world: &World) -> Result<Option<Self>> {
         let Some(view) = self.subscription.catch_up(&mut self.live)? else { return Ok(Some(self)) };
-        if !view.holds_all(&self.query.scope) {
+        if !view.holds_matches(&self.query.scope, &self.query) {
             return Ok(None);
         }
         let (reader, position) = (view.reader(START + world.elapsed()), view.position());

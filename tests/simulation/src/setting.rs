@@ -7,7 +7,9 @@ use std::time::Duration;
 use foreshore_core::machines::SYSTEM;
 use foreshore_model::admin::{Admin, NewNamespace};
 use foreshore_model::catalog::{Member, Plugin};
-use foreshore_model::{Format, Grant, Mode, NewSink, Priority, Role, Rule, Scope, Scopes, Value};
+use foreshore_model::{
+    FilteredScope, Format, Grant, Mode, NewSink, Priority, Role, Rows, Rule, Scope, Scopes, Value,
+};
 use foreshore_net::Peer;
 use foreshore_server::Identity;
 use foreshore_state::Entry;
@@ -71,13 +73,37 @@ pub fn some_scopes(rng: &SeededRng) -> Scopes {
     }
 }
 
+/// Sometimes with the namespaces of JSON under filters, in place of all or most of them.
+pub fn some_rows(rng: &SeededRng) -> Rows {
+    const FILTERS: [(&str, &[&str]); 3] = [
+        (VISITS, &["n = 1", "n in (0, 2)", "n > 1", "tags contains 1"]),
+        (TALLIES, &["$ > 2", "$ < 9", "$ in (1, 3, 7)"]),
+        (OWNED, &["owner = 'ann'", "owner = 'bob'"]),
+    ];
+    let whole = some_scopes(rng);
+    if rng.chance(0.6) {
+        return whole.into();
+    }
+    let others = NAMESPACES.iter().filter(|ns| FILTERS.iter().all(|(it, _)| it != *ns));
+    let mut others = Vec::from_iter(others.map(|ns| Scope::new(*ns, "")));
+    others.extend(rng.chance(0.3).then(|| Scope::new(VISITS, SHOPS[1])));
+    let mut filtered = Vec::new();
+    for (ns, filters) in FILTERS {
+        for _ in 0..rng.pick(&[1, 1, 2]) {
+            let scope = Scope::new(ns, rng.pick(&["", "", SHOPS[0]]));
+            filtered.push(FilteredScope::new(scope, rng.pick(filters)));
+        }
+    }
+    Rows::new(whole.intersection(&others.into()), filtered)
+}
+
 pub fn some_grant(rng: &SeededRng) -> Grant {
     // An edge is sent the validators of what it may write, so each grant says as much.
     let call = rng.pick(&[&["*"][..], &["*"], &["counter", UNIQUE], &[UNIQUE]]);
     let call = call.iter().map(|plugin| plugin.to_string()).collect();
-    let read = some_scopes(rng);
+    let Rows { whole: read, filtered: read_where } = some_rows(rng);
     let write = if rng.chance(0.6) { read.clone() } else { some_scopes(rng) };
-    Grant { read, write, call, ..Grant::default() }
+    Grant { read, write, call, read_where, ..Grant::default() }
 }
 
 pub fn some_shared_grant(rng: &SeededRng) -> Grant {

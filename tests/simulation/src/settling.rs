@@ -26,7 +26,7 @@ pub async fn converge(world: &Rc<World>) {
     world.cluster.borrow_mut().voters.iter_mut().for_each(|it| it.skew = Duration::from_secs(101));
     world.scheduler.sleep(DRAIN_TIME).await;
     // Edges that name what their only relay lacks would wait for ever, and rightly.
-    *world.edge(0).wanted.borrow_mut() = Scopes::all();
+    *world.edge(0).wanted.borrow_mut() = Scopes::all().into();
     let widen =
         Admin::SetGrant { member: RELAY.into(), grant: Grant::everything(), shared_grant: None };
     insist(world, widen, Plugin::default()).await;
@@ -69,13 +69,13 @@ fn lag_of(world: &World, edge: &Edge, head: Position) -> Option<String> {
     let (view, status) = (writer.views.borrow().clone(), writer.status.borrow().clone());
     let oracle = world.oracle.lock();
     let grant = &oracle.history.at(head).catalog.members[&edge.member.name].grant;
-    let due = replication::granted(&edge.wanted.borrow(), grant).scopes;
+    let due = replication::granted(&edge.wanted.borrow(), grant).rows();
     if !status.is_live || status.pending > 0 || status.copy.is_some() {
         lag(format!("stands thus: {status:?}"))
     } else if !oracle.history.leads_to(head, view.position()) {
         lag(format!("is at {}, and not yet at {head}", view.position()))
-    } else if view.held.as_deref() != Some(&due) {
-        lag(format!("holds {:?}, and should hold {due}", view.held))
+    } else if view.held.is_none() || view.held_rows() != due {
+        lag(format!("holds {}, and should hold {due}", view.held_rows()))
     } else {
         let served = edge.wanted_members();
         oracle.members_amiss(&edge.member.name, &served, &view).and_then(lag)

@@ -255,7 +255,7 @@ impl Device {
             };
             let has_expired = cause.kind() == ErrorKind::Expired;
             world.note(if has_expired { "token expired" } else { "user's session ended" }, cause);
-            writer.end_feed(Scopes::default()).await.unwrap();
+            writer.end_feed(Scopes::default().into()).await.unwrap();
             world.pause(20..200).await;
         }
     }
@@ -353,7 +353,7 @@ async fn follow(
     writer: &WriterHandle,
     connection: &Rc<Connection>,
 ) -> Result<Infallible> {
-    let follow = writer.end_feed(Scopes::all()).await?;
+    let follow = writer.end_feed(Scopes::all().into()).await?;
     let follows = Follows { to: Host::Outside, name: NAME.into(), user: Some(connection.clone()) };
     let (mut feed, _prompts) =
         feeds::open_for(world, (follows, Host::Core(connection.voter)), follow).await?;

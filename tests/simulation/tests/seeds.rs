@@ -31,6 +31,7 @@ const MUST_HAPPEN: &[&str] = &[
     "edge's position restored",
     "endpoint gone",
     "feed went quiet",
+    "filter changed in place",
     "filtered write denied",
     "filtered write made",
     "former leader asked",

@@ -1,5 +1,6 @@
 //! The all-seeing judge. Each failure names the guarantee that it breaks.
 
+mod filters;
 mod history;
 mod later;
 mod merge;

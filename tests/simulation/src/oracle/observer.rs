@@ -111,6 +111,7 @@ impl EdgeObserver {
         if let Some(held) = &view.held {
             self.has_held_a_copy = true;
             check_prefix(oracle, edge, view, held);
+            oracle.check_filtered(edge, view);
             check_pending(oracle, edge, view, held, &waiting);
             // Damage can take the record that a patch was committed.
             if !self.has_rotten_log {
@@ -120,14 +121,22 @@ impl EdgeObserver {
     }
 }
 
-/// Each item's effect that an edge has logged since `shown` is the core's, previous row and all.
+/// Each item's effect that an edge has logged since `shown` is the core's, previous row and all. Under a
+/// filter it may be an eviction, and its previous row is the edge's own.
 fn check_log<S: Snapshot>(oracle: &Oracle, edge: usize, view: &View<S>, shown: Position) {
     let is_retained = view.replica.has_reached(shown) && view.log_floor().seq <= shown.seq;
     let after = if is_retained { shown } else { view.log_floor() };
     for commit in view.log_after(after, usize::MAX).unwrap().commits {
         let committed = &oracle.history.at(commit.position).effects;
         for logged in commit.effects.iter().filter(|it| matches!(it, Effect::Item { .. })) {
-            assert!(committed.contains(logged), "G4: edge {edge} has logged {logged:?}");
+            let is_whole =
+                view.held.as_ref().is_some_and(|it| replication::covers(it, logged.key()));
+            let is_filtered = !is_whole
+                && logged.write().is_some_and(|(key, row)| {
+                    row.is_none() || committed.iter().any(|it| it.write() == Some((key, row)))
+                });
+            let is_right = committed.contains(logged) || is_filtered;
+            assert!(is_right, "G4: edge {edge} has logged {logged:?}");
         }
     }
 }

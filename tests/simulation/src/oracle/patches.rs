@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use foreshore_edge_replica::Queued;
-use foreshore_model::{Op, Patch, Position, Scopes, Write};
+use foreshore_model::{Item, Op, Patch, Position, Scopes, Write};
 use foreshore_state::{Snapshot, View};
 
 use super::Oracle;
@@ -48,13 +48,19 @@ impl Oracle {
         (view, held): (&View<impl Snapshot>, &Scopes),
         waiting: &[(u64, Queued)],
     ) {
+        let (committed, rows) = (self.history.at(view.position()), view.held_rows());
+        // An edge may stop serving a member, and then misses the markers of its patches of unheld items.
+        let are_own = waiting.iter().all(|(_, queued)| queued.via.is_empty());
+        let is_held = |id: &str| {
+            let matches = |item: Item| rows.admits_item(TALLIES, &item);
+            held.covers(TALLIES, id) || are_own && committed.item(TALLIES, id).is_some_and(matches)
+        };
         let mut by_id = BTreeMap::<&str, Vec<&Patch>>::new();
         for patch in waiting.iter().filter_map(|(_, queued)| patch_in(&queued.write)) {
-            if patch.ns == TALLIES && held.covers(TALLIES, &patch.id) {
+            if patch.ns == TALLIES && is_held(&patch.id) {
                 by_id.entry(patch.id.as_str()).or_default().push(patch);
             }
         }
-        let committed = self.history.at(view.position());
         for (id, patches) in by_id {
             // Only the core's decisions say which patches a copy includes. Across a restore, the
             // copy and the decisions may be of different histories.

@@ -2,13 +2,14 @@
 
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
 use foreshore_model::codec::Decode;
-use foreshore_model::commit::Batch;
+use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::{Elided, FeedEvent, MemberClass, Members};
 use foreshore_model::{Position, Write};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{Catalog, Entry, Row, Snapshot, Table, View, fields, replication};
 
 use super::Oracle;
+use super::filters::admits;
 use crate::rows::rows_in;
 use crate::setting::RELAY;
 
@@ -25,20 +26,32 @@ impl Oracle {
             FeedEvent::Batch(batch) | FeedEvent::Elided(Elided { batch, .. }) => {
                 let commits = Batch::from_bytes(batch).unwrap().commits;
                 let effects = commits.iter().flat_map(|commit| {
-                    commit.effects.iter().map(|effect| (commit.position, effect.key().clone()))
+                    commit.effects.iter().map(|effect| {
+                        let rows = match effect.clone() {
+                            Effect::Item { row, previous, .. } => {
+                                row.into_iter().chain(previous).collect()
+                            }
+                            _ => Vec::new(),
+                        };
+                        (commit.position, effect.key().clone(), rows)
+                    })
                 });
                 Vec::from_iter(effects)
             }
             FeedEvent::Chunk { position, rows, .. } => {
                 let rows = Vec::<Row>::from_bytes(rows).unwrap();
-                rows.into_iter().map(|(key, _)| (position, key)).collect()
+                rows.into_iter().map(|(key, _)| (position, key, Vec::new())).collect()
             }
             _ => Vec::new(),
         });
-        for (position, key) in keys {
+        for (position, key, rows) in keys {
             let key = fields::parse(&key).map_or(key, |(_, item)| item);
             let mut later = views.iter().filter(|view| view.seq > position.seq).chain([&position]);
-            let is_granted = later.any(|at| self.may_read((name, asked), *at, &key));
+            let is_granted = later.any(|at| {
+                let filtered = &self.history.at(*at).catalog.members[name].grant.read_where;
+                self.may_read((name, asked), *at, &key)
+                    || self.may_be_sent(filtered, (position, &key[..]), &rows)
+            });
             assert!(is_granted, "G9: {name} was sent {key:?} at {position}");
         }
     }
@@ -112,14 +125,17 @@ impl Oracle {
     /// An edge that is at rest has no row but those of its scopes.
     pub fn check_nothing_lingers(&self, edge: usize, view: &View<impl Snapshot>) {
         let (held, state) = (view.held.as_ref().unwrap(), self.history.at(view.position()));
+        let filtered = view.held_rows().filtered;
         for (key, row) in Table::SCOPED.iter().flat_map(|it| rows_in(&view.snapshot, it.range())) {
-            let belongs =
-                replication::covers(held, &key) && state.rows.get(&key).unwrap() == Some(row);
+            let belongs = (replication::covers(held, &key) || admits(&filtered, &key, &row))
+                && state.rows.get(&key).unwrap() == Some(row);
             assert!(belongs, "G9: edge {edge} still has {key:?}");
         }
         for (key, _) in rows_in(&view.snapshot, Table::Field.range()) {
             let (_, item) = fields::parse(&key).unwrap();
-            assert!(replication::covers(held, &item), "G9: edge {edge} still has {key:?}");
+            let belongs =
+                replication::covers(held, &item) || view.snapshot.get(&item).unwrap().is_some();
+            assert!(belongs, "G9: edge {edge} still has {key:?}");
         }
     }
 }

@@ -67,7 +67,7 @@ pub fn shows_the_value(request: Request, region: Region) -> Attempt {
 
 pub fn everything() -> ReplicationFilter {
     let (scopes, grant, members) = (Scopes::all(), Grant::everything(), Members::everyone());
-    ReplicationFilter { scopes, grant, members }
+    ReplicationFilter { scopes, grant, members, ..ReplicationFilter::default() }
 }
 
 pub fn follow(
@@ -75,7 +75,14 @@ pub fn follow(
     copying: Option<(Position, CopyPlan)>,
 ) -> Attempt {
     let members = Members::none().with(SHARER);
-    let follow = Follow { wanted: Scopes::all(), held, copying, has_alternatives: false, members };
+    let follow = Follow {
+        wanted: Scopes::all(),
+        held,
+        copying,
+        has_alternatives: false,
+        members,
+        ..Follow::default()
+    };
     shows_the_value(Request::Follow(follow.into()), Region::Ours)
 }
 

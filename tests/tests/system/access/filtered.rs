@@ -1,12 +1,13 @@
-//! The requests of a client whose grant has row filters, at cores and at relays.
+//! The requests of a client or an edge whose grant has row filters, at cores and at relays.
 //!
 //! Its scopes are those of the region `Ours`, so that region's canaries lie inside the scopes and
 //! outside the filters.
 
 use bytes::Bytes;
+use foreshore::feed::{CopyPlan, Follow, Members, ReplicationFilter};
 use foreshore::{
-    Aggregate, Call, Delay, Delete, ErrorKind, Get, Grant, Mode, Patch, Put, Query, Role, Scope,
-    Search, Start, Statistic, Watch, Write,
+    Aggregate, Call, Delay, Delete, DeleteRange, ErrorKind, FilteredScope, Get, Grant, Mode, Patch,
+    Put, Query, Role, Scope, Scopes, Search, Start, Statistic, Watch, Write,
 };
 use foreshore_net::Client;
 use foreshore_protocol::{ChunkId, Context, Request};
@@ -137,6 +138,57 @@ fn requests_in(mode: Mode) -> Vec<(Expected, Request)> {
         }
     });
     requests
+}
+
+/// Those of an edge that has nothing, that has followed since the beginning, and that claims to be in a
+/// copy which keeps more than it may read.
+fn requests_of_an_edge(stage: &Fixture, grant: &Grant) -> Vec<Request> {
+    let (filtered, members) = (grant.read_where.clone(), Members::none().with("ann"));
+    let held = ReplicationFilter {
+        scopes: Scopes::default(),
+        filtered: filtered.clone(),
+        grant: grant.clone(),
+        members: members.clone(),
+    };
+    let wider = [FilteredScope::new(Scope::new("notes", ""), "$ exists")].into_iter().collect();
+    let (target, kept, kept_members) = (held.clone(), Some(Scopes::default()), members.clone());
+    let claimed = CopyPlan { target, kept, kept_members, kept_where: wider, ..CopyPlan::default() };
+    let follow = |held, copying| {
+        let (wanted, members) = (Scopes::all(), members.clone());
+        Request::Follow(Follow { wanted, held, copying, members, ..Follow::default() }.into())
+    };
+    let digests =
+        Request::FilteredDigests { scopes: Scopes::default(), filtered, from: Bytes::new() };
+    let (held, copying) = (Some((stage.beginning, held)), Some((stage.beginning, claimed)));
+    vec![follow(None, None), follow(held, None), follow(None, copying), digests]
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_edge_is_sent_nothing_of_the_items_outside_its_row_filters() {
+    let stage = Fixture::set().await;
+    let scope = Region::Ours.scope(Mode::Timestamp);
+    let grant = Grant::default().read_where(scope, "owner = 'ann'");
+    let profile = stage.enrol("ann", Role::Edge, grant.clone()).await;
+    plant(&stage).await;
+    let (ns, bobs) = Region::Ours.record(Mode::Timestamp, &(Region::Ours.canary("id") + "-bobs"));
+    let admin = &stage.cluster().admin;
+    admin.write(Patch::new(&ns, &bobs).merge(r#"{"seen":true}"#)).await.unwrap();
+    admin.write(DeleteRange::record(ns, bobs)).await.unwrap();
+    stage.settle().await;
+
+    for entry_point in EntryPoint::ALL {
+        let line = Client::new(&profile, vec![stage.node(entry_point).address.to_string()]);
+        for request in requests_of_an_edge(&stage, &grant) {
+            let answer = Answer::to(&line, &request, Context::default()).await;
+            let what = format!("{request:?} at {entry_point:?}");
+            assert_eq!(answer.refusal, None, "{what}");
+            let due = if matches!(request, Request::Follow(_)) { SHOWN } else { "kept" };
+            assert!(answer.holds(due), "{what} does not say {due}");
+            for canary in Region::ALL.into_iter().flat_map(Region::canaries) {
+                assert!(!answer.holds(&canary), "{what} leaks {canary}");
+            }
+        }
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -3,13 +3,20 @@
 use bytes::Bytes;
 use foreshore::catalog::PLUGIN_NAMESPACE;
 use foreshore::feed::CopyPlan;
-use foreshore::{Aggregate, Get, Interval, Mode, Query, Scope, Search, Start, Statistic, Watch};
+use foreshore::{
+    Aggregate, FilteredScope, FilteredScopes, Get, Interval, Mode, Query, Scope, Scopes, Search,
+    Start, Statistic, Watch,
+};
 use foreshore_protocol::{ChunkId, Reply, Request};
 
 use super::attempts::{
     Attempt, Cell, as_the_admin, canary_record, everything, follow, says, shows_the_value,
 };
 use super::stage::{EntryPoint, Region, UPLOAD, VECTOR};
+
+fn any_value_in(region: Region) -> FilteredScopes {
+    [FilteredScope::new(region.scope(Mode::Serial), "$ exists")].into_iter().collect()
+}
 
 impl Cell<'_> {
     pub async fn get(&self, region: Region) -> Attempt {
@@ -120,6 +127,7 @@ impl Cell<'_> {
             kept_members,
             only_new_members: false,
             cursor: Bytes::new(),
+            ..CopyPlan::default()
         };
         follow(None, Some((self.stage.beginning, plan)))
     }
@@ -133,6 +141,19 @@ impl Cell<'_> {
         let survey = self.stage.ask(EntryPoint::Relay, self.survey(region).await.request).await;
         let Reply::RangeDigests(survey) = survey else { panic!("{survey:?}") };
         shows_the_value(Request::Rows(survey.summaries[0].range.clone()), region)
+    }
+
+    pub async fn filtered_survey(&self, region: Region) -> Attempt {
+        let (scopes, filtered, from) = (Scopes::default(), any_value_in(region), Bytes::new());
+        says(Request::FilteredDigests { scopes, filtered, from }, region.canary("id"))
+    }
+
+    pub async fn filtered_rows(&self, region: Region) -> Attempt {
+        let request = self.filtered_survey(region).await.request;
+        let survey = self.stage.ask(EntryPoint::Relay, request).await;
+        let Reply::RangeDigests(survey) = survey else { panic!("{survey:?}") };
+        let (filtered, range) = (any_value_in(region), survey.summaries[0].range.clone());
+        shows_the_value(Request::FilteredRows { filtered, range }, region)
     }
 
     pub async fn rows_of_every_item(&self) -> Attempt {

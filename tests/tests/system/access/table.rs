@@ -172,6 +172,13 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Rows(_)          => { "---e-------" "o--e-------" rows(Ours)
                                    "-----------" "o----------" rows(Near)
                                    "-----------" "-----------" rows_of_every_item() }
+    Request::FilteredDigests { .. }
+                              => { "---e-------" "o--e-------" filtered_survey(Ours)
+                                   "---~-------" "o--~-------" filtered_survey(Near)
+                                   "---~-------" "~--~-------" filtered_survey(Far) }
+    Request::FilteredRows { .. }
+                              => { "---e-------" "o--e-------" filtered_rows(Ours)
+                                   "---~-------" "o--~-------" filtered_rows(Near) }
 
     Request::Write(_)         => { "ocaeub-w---" "ocaeub-w---" put(Ours, Mode::Serial)
                                    "oca-u------" "oca-u------" put(Near, Mode::Serial)
@@ -278,6 +285,8 @@ table! { REQUESTS: Request = std::convert::identity;
     Request::Dismiss { .. }   => { "...--------" "oca--------" dismiss() }
     Request::Decision(_)      => { "...--------" "oca--------" decision() }
     Request::Verify { .. }    => { "...--------" "oca--------" verify() }
-    // Last, since it takes the data off the relays.
+    // Last, since they take the data off the relays.
     Request::SetScopes(_)     => { "...--------" "oca--------" set_scopes() }
+    Request::SetFilteredScopes { .. }
+                              => { "...--------" "oca--------" set_filtered_scopes() }
 }

@@ -8,7 +8,7 @@ use foreshore::catalog::PluginSettings;
 use foreshore::cluster::{ClusterChange, Heartbeat, Join};
 use foreshore::last_seen::Exchange;
 use foreshore::plugin::PluginRequest;
-use foreshore::{Grant, Mode, Role};
+use foreshore::{FilteredScope, Grant, Mode, Role, Scope};
 use foreshore_net::{Profile, Ticket};
 use foreshore_protocol::{Enrol, Reply, Request, Topic};
 use foreshore_tests::scopes;
@@ -165,6 +165,13 @@ impl Cell<'_> {
 
     pub async fn verify(&self) -> Attempt {
         says(Request::Verify { repair: false }, "verification")
+    }
+
+    pub async fn set_filtered_scopes(&self) -> Attempt {
+        let part = FilteredScope::new(Scope::new("notes", ""), format!("n = '{}'", self.name()));
+        let (scopes, filtered) = (scopes(""), [part].into_iter().collect());
+        let request = Request::SetFilteredScopes { scopes, filtered };
+        then(request, self.entry_point, Request::Status, self.name())
     }
 
     pub async fn set_scopes(&self) -> Attempt {

@@ -100,7 +100,14 @@ pub async fn follow(edge: &Client) -> Subscription {
 
 async fn follow_from(edge: &Client, held: Option<Held>) -> Subscription {
     let (wanted, members) = (scopes("*"), Members::none());
-    let follow = Follow { wanted, held, copying: None, has_alternatives: false, members };
+    let follow = Follow {
+        wanted,
+        held,
+        copying: None,
+        has_alternatives: false,
+        members,
+        ..Follow::default()
+    };
     edge.subscribe(Request::Follow(follow.into()), Context::default(), WAIT_LIMIT).await.unwrap()
 }
 
@@ -158,6 +165,39 @@ async fn a_commit_is_handed_only_to_the_live_queries_whose_values_its_item_has_o
         for &query in touched {
             let result = tokio::time::timeout(WAIT_LIMIT, queries[query].next()).await;
             assert_eq!(result.unwrap().unwrap().unwrap().items.len(), usize::from(query == shop));
+        }
+        assert_eq!(core.metric("dispatch_parcels_total") - before, total);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_commit_is_handed_only_to_the_feeds_whose_filters_its_item_matches_or_matched() {
+    let core = Metered::start(&[]).await;
+    let (admin, mut edges, mut feeds) = (&core.cluster.admin, Vec::new(), Vec::new());
+    for owner in 0..10 {
+        let name = format!("user{owner}");
+        edges.push(core.enrol(&name, "").await);
+        let own = Grant::default().read_where("stock".parse().unwrap(), format!("owner = {owner}"));
+        admin.set_grant(&name, own).await.unwrap();
+    }
+    for edge in &edges {
+        feeds.push(follow_until_level(edge).await.0);
+    }
+    let before = core.metric("dispatch_parcels_total");
+    let tea = |owner: u32| Write::from(Put::new("stock", "tea", format!(r#"{{"owner":{owner}}}"#)));
+    let patch = foreshore::Patch::new("stock", "tea").merge(r#"{"owner":5}"#);
+    let steps: [(Write, &[usize], u64); 6] = [
+        (tea(3), &[3], 1),
+        (tea(99), &[3], 2),
+        (tea(98), &[], 2),
+        (tea(4), &[4], 3),
+        (patch.into(), &[4, 5], 5),
+        (foreshore::DeleteRange::record("stock", "tea").into(), &[5], 6),
+    ];
+    for (write, touched, total) in steps {
+        admin.write(write).await.unwrap();
+        for &feed in touched {
+            assert_gets(&mut feeds[feed], "tea").await;
         }
         assert_eq!(core.metric("dispatch_parcels_total") - before, total);
     }

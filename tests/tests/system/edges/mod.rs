@@ -6,6 +6,7 @@ mod deploys;
 mod dispatch;
 mod embedding;
 mod failback;
+mod filters;
 mod fleets;
 mod folders;
 mod forks;

@@ -8,7 +8,7 @@ use redb::ReadableTable;
 
 use super::*;
 
-fn has_stored(edge: &Process, text: &str) -> bool {
+pub(super) fn has_stored(edge: &Process, text: &str) -> bool {
     let holds = |rows: &mut Table<Raw, Raw>| {
         rows.iter().unwrap().any(|row| find(row.unwrap().1.value(), text.as_bytes()).is_some())
     };

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use foreshore::{EdgeOptions, ErrorKind, Role, SignIn, SignOut, TokenResult, blocking};
+use foreshore::{
+    EdgeOptions, ErrorKind, Query, Role, Scope, SignIn, SignOut, TokenResult, blocking,
+};
 use foreshore_net::{Client, User};
 use foreshore_tests::{TestIssuer, WAIT_LIMIT, grant};
 use futures::TryStreamExt;
@@ -184,6 +186,27 @@ async fn changed_claims_change_what_an_edge_holds() {
     db.renew_token().await.unwrap();
     db.sync().await.unwrap();
     assert_eq!(held(), [false, true]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn changed_claims_change_which_items_an_edge_holds_under_a_row_filter() {
+    let (cluster, issuer) = (cluster(&[]).await, Arc::new(TestIssuer::start().await));
+    let template = Grant::default().read_where(Scope::new("notes", ""), "team in {teams}");
+    cluster.admin.add_issuer(issuer.new_issuer("idp", template)).await.unwrap();
+    let site = Site { url: cluster.admin.cluster_url().await.unwrap(), cluster, issuer };
+    for team in ["blue", "green", "red"] {
+        put(&site.cluster.admin, "notes", team, json!({"team": team}).to_string()).await;
+    }
+    let of_teams = |teams: &[&str]| site.issuer.token_with(json!({"sub": "ann", "teams": teams}));
+    let (switch, sign_in) = site.switch(of_teams(&["red"]));
+    let db = site.open(sign_in).await.unwrap();
+    for teams in [&["red"][..], &["blue", "red"], &["blue"]] {
+        switch.send_replace(of_teams(teams));
+        db.renew_token().await.unwrap();
+        db.sync().await.unwrap();
+        let page = db.local().unwrap().page(&Query::scope(Scope::new("notes", "")));
+        assert_eq!(Vec::from_iter(page.unwrap().items.into_iter().map(|item| item.id)), teams);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
