@@ -51,6 +51,8 @@ impl Rig {
         finish(&mut replica, vec![(Entry::Namespace("stock").key(), Entry::encode(&ns))]);
         let mut rig = Self { storage, replica, ns, nonces: 0 };
         rig.commit(Some(r#"{"n":10}"#), None);
+        // No real copy is made at the origin, so a restart takes a state file there for a lost one.
+        rig.replica.state.flush_now(&rig.replica.log, Duration::ZERO).unwrap();
         rig
     }
 
