@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreshore_core::machines::not_leading;
 use foreshore_edge::EdgeOptions;
 use foreshore_edge::machines::{EdgeSnapshot, Uplink, WriterHandle, WriterLoop, wait_for_patches};
 use foreshore_edge_replica::{DAMAGE_FOLDER, OutboxBatch, OutboxSender, Served};
@@ -348,7 +349,10 @@ impl Edge {
                     uplink.send_replace(Uplink { decided, failure: None });
                 }
                 Err(cause) => {
-                    uplink.send_modify(|uplink| uplink.failure = Some(cause));
+                    // A real core would take the request to the leader, and the edge would only wait.
+                    if cause != not_leading() {
+                        uplink.send_modify(|uplink| uplink.failure = Some(cause));
+                    }
                     world.pause(20..200).await;
                 }
             }
