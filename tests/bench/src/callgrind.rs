@@ -21,6 +21,10 @@ const ALLOCATORS: [&str; 7] = [
     "posix_memalign",
 ];
 
+/// How many callers tell one call of an allocator from another. Without optimisation, the nearest
+/// dozen may all be the standard library's.
+const CALLERS: usize = 24;
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Cost {
     pub instructions: u64,
@@ -42,6 +46,8 @@ impl Counted {
         // A timer starts an edge's flush, so it would fall within some counts and not others.
         wrapper.push("--toggle-collect=foreshore_edge::storage::write_in_background".into());
         wrapper.push("--collect-atstart=yes".into());
+        // Calls are counted even then, and left out only if no other call has the same callers.
+        wrapper.extend(ALLOCATORS.map(|name| format!("--separate-callers{CALLERS}={name}")));
         Self { process: Process::spawn(Cli::new(dir).under(wrapper), kind, dir, args), profile }
     }
 
@@ -76,7 +82,7 @@ impl Counted {
 /// `fn=` names a caller, `cfn=` what it called, and `calls=` how often.
 fn parse(profile: &str) -> Cost {
     let first_number = |text: &str| text.split_whitespace().next()?.parse::<u64>().ok();
-    // A function that is deep in its own calls has the depth after a quote.
+    // After a quote come a function's callers, or its depth in its own calls.
     let allocates = |name: &str| name.split('\'').next().is_some_and(|it| ALLOCATORS.contains(&it));
     let (mut cost, mut in_allocator, mut calls_allocator) = (Cost::default(), false, false);
     for line in profile.lines() {
