@@ -226,7 +226,7 @@ impl<S: Snapshot> IndexSearch<'_, S> {
         // The scan's work is wasted unless its window is used, so then it gets less of the time.
         let (head_start, pace) = match self.is_confined {
             true => (0, ENTRIES_PER_ROW),
-            false => (CHEAP_ENTRIES.max(self.window), 4 * ENTRIES_PER_ROW),
+            false => (CHEAP_ENTRIES, 4 * ENTRIES_PER_ROW),
         };
         let read = |range: &KeyRange| self.snapshot.scan(range.clone(), Direction::Forward);
         let (mut listed, mut scanned) = (BTreeSet::<Bytes>::new(), BTreeSet::<Bytes>::new());

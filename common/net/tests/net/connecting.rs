@@ -132,7 +132,8 @@ async fn a_silent_node_gets_fresh_handshakes_instead_of_a_backoff() {
     let listening = async {
         let (mut packet, mut ids) = ([0; 2_000], HashSet::new());
         // An initial packet's connection id starts at its seventh byte. A repeat has the same one.
-        for _ in 0..2 {
+        // The first flight of each handshake is two packets.
+        for _ in 0..4 {
             socket.recv(&mut packet).await.unwrap();
             ids.insert(packet[6..14].to_vec());
         }
