@@ -241,7 +241,9 @@ async fn an_edge_that_stops_reading_delays_no_other_edge() {
     // Two commits of about 3.5 MB on the wire. The stream's window has room for only one.
     fill(&core.cluster.admin, "stock", "", 400, 30_000).await;
     let most = core.metric("feed_limit_bytes") / 4 * 3;
-    eventually("a commit waits for it", async || (core.spooled() > most).then_some(())).await;
+    // It waits in the feed's window if the edge has earned that much, and otherwise in the spool.
+    let waiting = || core.metric("feed_bytes") + core.spooled();
+    eventually("a commit waits for it", async || (waiting() > most).then_some(())).await;
     put(&core.cluster.admin, "notes", "tea", 1).await;
     assert_gets(&mut level_feed, "tea").await;
     // Nor does one that comes back for a small commit wait for the budget.
