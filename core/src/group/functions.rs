@@ -10,8 +10,8 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use foreshore_engine::{Plugins, Run};
 use foreshore_model::{Op, Result};
-use foreshore_server::{CallLimiter, processors};
-use tokio::sync::{Mutex, MutexGuard, Semaphore};
+use foreshore_server::CallLimiter;
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, timeout_at};
 
 const LOCKS: usize = 1 << 14;
@@ -20,8 +20,6 @@ const LOCKS_PER_CALL: usize = 16;
 pub(crate) struct Functions {
     pub plugins: Arc<Plugins>,
     pub limiter: CallLimiter,
-    /// A permit for each thread that may be running a run of short calls.
-    pub run_threads: Arc<Semaphore>,
     locks: Box<[Mutex<()>]>,
     hasher: RandomState,
 }
@@ -38,9 +36,6 @@ impl Functions {
         Ok(Self {
             plugins: Arc::new(Plugins::new(dir)?),
             limiter: CallLimiter::default(),
-            run_threads: Arc::new(Semaphore::new(
-                std::env::var("FSX_RUN_THREADS").map_or(processors(), |it| it.parse().unwrap()),
-            )), // EXPERIMENT
             locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
             hasher: RandomState::default(),
         })

@@ -14,9 +14,9 @@
 //! are catching up and level ones have commits to send, bulk work also *rests*.
 
 use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -35,8 +35,6 @@ const LONGEST_REST: Duration = Duration::from_millis(50);
 /// A feed that has been behind for this long causes no more rests. They could otherwise keep it slower
 /// than the writes that it is chasing, with processors idle.
 const RESTS_FOR: Duration = Duration::from_secs(10);
-
-static NO_REST: LazyLock<bool> = LazyLock::new(|| std::env::var_os("FSX_NO_REST").is_some()); // EXPERIMENT
 
 /// Why a feed has much to send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,7 +121,7 @@ impl Throttle {
 
     /// Returns at once unless level feeds have sent commits since the work began.
     pub async fn rest_after(&self, work: Work) {
-        if self.level_sends.load(Relaxed) != work.level_sends_before && !*NO_REST {
+        if self.level_sends.load(Relaxed) != work.level_sends_before {
             sleep(LONGEST_REST.min(work.time * REST_PER_WORK)).await;
         }
     }

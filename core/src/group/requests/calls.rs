@@ -5,8 +5,8 @@
 //! validation alone makes calls serializable.
 //!
 //! A function whose calls are short runs on the request's own task. Any other waits for the limiter,
-//! and runs on a thread that may block. Short calls that arrive together run one after another on such
-//! a thread, which takes one hand-off for them all, and are committed by one job.
+//! and runs on a thread that may block. Short calls that arrive together share a task and a view, and one
+//! job commits them.
 
 use std::sync::Arc;
 
@@ -23,9 +23,6 @@ use super::writes::{JOB_BYTES, cost_of};
 use crate::group::Group;
 use crate::group::functions::Held;
 use crate::group::sequencer::{Cost, Sequencer};
-
-/// For fewer short calls, a hand-off to another thread costs more than it saves.
-const FEWEST_TO_HAND_OFF: usize = 4;
 
 /// A call, by a caller whose grant allows it.
 pub struct PendingCall {
@@ -53,17 +50,19 @@ impl Group {
     /// Makes those of `calls` that are short and need not wait for a record. The others get None, and
     /// have had no effect.
     pub async fn call_short(
-        self: &Arc<Self>,
+        &self,
         calls: &[(Call, Context)],
         cx: &RequestContext,
     ) -> Vec<Option<CallOutcome>> {
-        let pending = |(call, context): &(Call, _)| {
-            PendingCall::direct(cx.caller.member.clone(), call.clone(), context)
-        };
-        let runs = self.run_short(calls.iter().map(pending).collect()).await;
         let (mut outcomes, mut held) = (vec![None; calls.len()], Vec::with_capacity(calls.len()));
-        let (mut indexes, mut to_commit) = (Vec::new(), Vec::with_capacity(runs.len()));
-        for (at, pending, run) in runs {
+        let (mut indexes, mut to_commit) = (Vec::new(), Vec::with_capacity(calls.len()));
+        let (view, now, caller) = (self.view(), self.now(), &cx.caller.member);
+        for (at, (call, context)) in calls.iter().enumerate() {
+            let Some(run) = self.plugins().run_inline(view.clone(), caller, (call, None), now)
+            else {
+                continue;
+            };
+            let pending = PendingCall::direct(caller.clone(), call.clone(), context);
             if let Ok(run) = &run {
                 outcomes[at] = self.outcome_without_commit(&pending, run).transpose();
                 if outcomes[at].is_some() || !self.functions().try_lock(run, &mut held) {
@@ -73,6 +72,7 @@ impl Group {
             indexes.push(at);
             to_commit.push((pending, run));
         }
+        drop(view);
         let costs = to_commit.iter().map(|(pending, run)| pending.cost_to_commit(run));
         let Some(cost) = costs.reduce(Cost::and) else { return outcomes };
         let job = self.submit_costing((cx.lane, cost, indexes.len()), cx.deadline, |sequencer| {
@@ -88,35 +88,6 @@ impl Group {
             outcomes[at] = outcome;
         }
         outcomes
-    }
-
-    /// The calls that were short, each with its index and its run.
-    async fn run_short(
-        self: &Arc<Self>,
-        calls: Vec<PendingCall>,
-    ) -> Vec<(usize, PendingCall, Result<Run>)> {
-        static FEWEST: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-            std::env::var("FSX_FEWEST").map_or(FEWEST_TO_HAND_OFF, |it| it.parse().unwrap())
-        }); // EXPERIMENT
-        let (group, is_worth_a_thread) = (self.clone(), calls.len() >= *FEWEST);
-        let run_all = move || {
-            let (view, now) = (group.view(), group.now());
-            let run = |(at, pending): (_, PendingCall)| {
-                let call = (&pending.call, None);
-                let run = group.plugins().run_inline(view.clone(), &pending.caller, call, now)?;
-                Some((at, pending, run))
-            };
-            calls.into_iter().enumerate().filter_map(run).collect()
-        };
-        if !is_worth_a_thread {
-            return run_all();
-        }
-        let permit = self.functions().run_threads.clone().acquire_owned().await;
-        let running = blocking(move || {
-            let _while_running = permit;
-            Ok(run_all())
-        });
-        running.await.unwrap_or_default()
     }
 
     /// Fails if the call could not be decided, and is worth making again.

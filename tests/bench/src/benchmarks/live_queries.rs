@@ -72,9 +72,13 @@ pub async fn run(bench: &Bench) {
 
     let (mut alone, mut beside) = (Series::several(), [Series::several(), Series::several()]);
     let mut least_price = 0;
-    for _ in bench.rounds() {
-        turn(&mut alone).await;
-        for ((_, of_shop), beside) in KINDS.into_iter().zip(&mut beside) {
+    for round in bench.rounds() {
+        // The edge flushes after every few turns, which must not always fall to the same side.
+        for side in (0..=KINDS.len()).map(|it| (it + round as usize) % (KINDS.len() + 1)) {
+            let (Some((_, of_shop)), Some(beside)) = (KINDS.get(side), beside.get_mut(side)) else {
+                turn(&mut alone).await;
+                continue;
+            };
             let mut readers = Vec::new();
             for shop in 0..followed {
                 readers.push(follow(&edge, of_shop(shop)).await);
