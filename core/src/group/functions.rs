@@ -10,8 +10,8 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use foreshore_engine::{Plugins, Run};
 use foreshore_model::{Op, Result, Write};
-use foreshore_server::{CallLimiter, processors};
-use tokio::sync::{Mutex, MutexGuard, Semaphore};
+use foreshore_server::CallLimiter;
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, timeout_at};
 
 const LOCKS: usize = 1 << 14;
@@ -22,8 +22,6 @@ pub(crate) struct Functions {
     pub limiter: CallLimiter,
     /// For rehearsals of writes to validated namespaces.
     pub validations: CallLimiter,
-    /// A permit for each thread that may be running a run of short calls.
-    pub run_threads: Arc<Semaphore>,
     locks: Box<[Mutex<()>]>,
     hasher: RandomState,
 }
@@ -41,9 +39,6 @@ impl Functions {
             plugins: Arc::new(Plugins::new(dir)?),
             limiter: CallLimiter::default(),
             validations: CallLimiter::default(),
-            run_threads: Arc::new(Semaphore::new(
-                std::env::var("FSX_RUN_THREADS").map_or(processors(), |it| it.parse().unwrap()),
-            )), // EXPERIMENT
             locks: (0..LOCKS).map(|_| Mutex::new(())).collect(),
             hasher: RandomState::default(),
         })
