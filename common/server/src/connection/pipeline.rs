@@ -23,10 +23,10 @@ use crate::{Admitted, Attempt, Node};
 /// About the size of the frame that answers one put.
 const RECEIPT_BYTES: usize = 128;
 
-/// What a task has answered, and the tasks to which it has left the rest of its requests.
-struct TaskOutput {
-    answer: Answer,
-    rest: Vec<oneshot::Receiver<TaskOutput>>,
+enum TaskOutput {
+    Answer(Answer),
+    /// A run of calls is answered in these parts.
+    Parts(Vec<oneshot::Receiver<TaskOutput>>),
 }
 
 /// Replies that QUIC has yet to take, and the admissions that they hold until it does.
@@ -96,12 +96,11 @@ impl<N: Node> Connection<N> {
                 biased;
                 // Without `unconstrained`, tokio's task budget would make each ready write yield.
                 Some(answer) = unconstrained(writes.next()), if !is_full => out.add(answer),
-                Some(output) = unconstrained(from_tasks.next()), if !is_full => {
-                    if let Ok(TaskOutput { answer, rest }) = output {
-                        out.add(answer);
-                        from_tasks.extend(rest);
-                    }
-                }
+                Some(output) = unconstrained(from_tasks.next()), if !is_full => match output {
+                    Ok(TaskOutput::Answer(answer)) => out.add(answer),
+                    Ok(TaskOutput::Parts(parts)) => from_tasks.extend(parts),
+                    Err(_) => {}
+                },
                 Some(next) = incoming.next(), if !is_full && is_reading => match next {
                     Ok(Incoming::Answered(answer)) => out.add(answer),
                     Ok(Incoming::Request(RequestFrame { id, context, request: Request::Write(write), .. }, deadline, admitted)) => {
@@ -177,7 +176,7 @@ impl<N: Node> Connection<N> {
         run: Run<(Call, Context)>,
         each: usize,
     ) -> oneshot::Receiver<TaskOutput> {
-        let (output, receiver) = oneshot::channel();
+        let (mut output, receiver) = oneshot::channel();
         let (connection, unanswered) = (self.clone(), self.tasks.requests.token());
         self.tasks.spawn(async move {
             let (deadline, _unanswered) = (run.deadline(), unanswered);
@@ -194,9 +193,15 @@ impl<N: Node> Connection<N> {
                     }
                 }
             }
+            // Their replies hold room until the stream takes them, and the run's may wait for that room.
+            if !rest.is_empty() {
+                let (own, last_part) = oneshot::channel();
+                rest.push(last_part);
+                std::mem::replace(&mut output, own).send(TaskOutput::Parts(rest)).ok();
+            }
             let answer =
                 connection.encode_run(RequestKind::Call, answered.into_iter(), arrived, admitted);
-            output.send(TaskOutput { answer: answer.await, rest }).ok();
+            output.send(TaskOutput::Answer(answer.await)).ok();
         });
         receiver
     }
@@ -244,7 +249,7 @@ impl<N: Node> Connection<N> {
             timing.stop(&reply);
             let answer = connection.encode(id, reply, admitted).await;
             // If the stream has gone, so has anyone who wanted this.
-            output.send(TaskOutput { answer, rest: Vec::new() }).ok();
+            output.send(TaskOutput::Answer(answer)).ok();
         });
         receiver
     }
