@@ -474,6 +474,11 @@ impl Node for CoreNode {
         &self.dir
     }
 
+    fn spare_disk(&self) -> Option<u64> {
+        let free = || foreshore_storage::free_bytes(&self.dir);
+        self.consensus.disk_budget().own_spare().or_else(free)
+    }
+
     fn approximate_bytes(&self, ranges: &[KeyRange]) -> Option<u64> {
         Some(ranges.iter().map(|range| self.consensus.approximate_bytes(range.clone())).sum())
     }

@@ -194,6 +194,11 @@ pub trait Node: Send + Sync + 'static {
 
     fn dir(&self) -> &Path;
 
+    /// How much more its disk can take before it refuses writes. None if it cannot tell.
+    fn spare_disk(&self) -> Option<u64> {
+        foreshore_storage::free_bytes(self.dir())
+    }
+
     /// Roughly what the store holds in these ranges, if it can tell without reading them.
     fn approximate_bytes(&self, _ranges: &[KeyRange]) -> Option<u64> {
         None

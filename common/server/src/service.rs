@@ -23,7 +23,7 @@ use tokio::time::Instant;
 
 use crate::buffer::Buffer;
 use crate::caller::unknown;
-use crate::feed::{FeedScheduler, OpenFeeds};
+use crate::feed::{FeedScheduler, OpenFeeds, SpoolDisk};
 use crate::node::boxed;
 use crate::reads::Reads;
 use crate::{
@@ -49,7 +49,9 @@ impl<N: Node> Service<N> {
     /// `feed_bytes` bounds what all feeds together have sent and not had acknowledged, beyond a small
     /// allowance for each. Live queries may hold twice as much.
     pub fn new(node: Arc<N>, feed_bytes: u64) -> Arc<Self> {
-        let feeds = FeedScheduler::new(node.dispatcher().clone(), feed_bytes, node.dir().into());
+        let (dir, owner) = (node.dir().into(), node.clone());
+        let disk = SpoolDisk { dir, spare_bytes: Box::new(move || owner.spare_disk()) };
+        let feeds = FeedScheduler::new(node.dispatcher().clone(), feed_bytes, disk);
         let meters = Arc::<Meters>::default();
         let reads = Arc::new(Reads::new(node.clone(), feed_bytes.saturating_mul(2)));
         let buffer = Arc::new(Buffer::new(node.clone(), meters.clone()));

@@ -91,6 +91,7 @@ impl<N: Node> Connection<N> {
         (id, writer): (u64, &mut FrameWriter),
     ) -> Result<()> {
         let (service, edge) = (&self.service, (&self.identity, self.edge));
+        Box::pin(service.feeds.admit_opening()).await;
         // First, since a relay whose own feed is quiet may be short of the edge's position.
         let mut pacer = Pacer::new(
             (&*service.node, &service.open_feeds),

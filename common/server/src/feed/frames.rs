@@ -103,16 +103,16 @@ impl Encoding {
 
 #[cfg(test)]
 mod tests {
-    use std::path::PathBuf;
-
     use super::*;
+    use crate::feed::SpoolDisk;
 
     /// A letter for each frame: `o` in the feed's own allowance, `b` in the budget, `s` in the spool.
     fn places(budget: &Arc<Budget>, earned: usize, kibibytes: &[usize]) -> String {
         let (key, entered, acknowledged) = ((1, false), Some(0), Arc::default());
         let encoding = Encoding { key, compress_chunks: false, earned, entered, acknowledged };
         let batch = |size: &usize| Outgoing::Own(FeedEvent::Batch(vec![0; *size << 10].into()));
-        let (messages, spool) = (kibibytes.iter().map(batch), Spool::new(PathBuf::new(), 1 << 20));
+        let (messages, spool) =
+            (kibibytes.iter().map(batch), Spool::new(SpoolDisk::with("", 0), 1 << 20));
         let frames = Vec::from_iter(encoding.encode(messages.collect(), budget, &spool));
         let letter = |frame: &Frame| match frame {
             Frame::Held(Held { charge: None, .. }) => 'o',

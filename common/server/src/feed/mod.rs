@@ -59,6 +59,7 @@ pub use self::machine::{Feed, Room, Standing};
 pub(crate) use self::pacer::{OpenFeeds, Pacer, Prompts};
 pub use self::scheduler::FeedCounts;
 pub(crate) use self::scheduler::FeedScheduler;
+pub(crate) use self::spool::SpoolDisk;
 use crate::{Identity, Node, wait_for};
 
 /// How often a copy that waits for its link checks that the log is not moving on without it.

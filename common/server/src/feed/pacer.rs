@@ -135,7 +135,9 @@ impl<'a, N: Node> Pacer<'a, N> {
 
     fn set_owed(&mut self, age: Option<Duration>) {
         let age = age.filter(|_| self.cadence.is_quiet());
-        if mem::replace(&mut self.owes, age.is_some()) != age.is_some() {
+        let has_changed = mem::replace(&mut self.owes, age.is_some()) != age.is_some();
+        // What is overdue is noted at each look, since the end of the edge's last feed clears the note.
+        if has_changed || age > Some(Duration::ZERO) {
             self.node.note_owed(self.edge, age);
         }
     }

@@ -9,7 +9,6 @@
 //! must still finish its copies. They rest as the [throttle](super::throttle) does.
 
 use std::mem;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,7 +24,7 @@ use super::catch_up::{Turn, take_turns};
 use super::frames::{Encoding, Frame};
 use super::link::{Link, Shared};
 use super::machine::Feed;
-use super::spool::Spool;
+use super::spool::{Spool, SpoolDisk};
 use super::throttle::{Bulk, CROWD, Throttle};
 use crate::blocking;
 use crate::dispatch::{DispatchCounts, Dispatcher};
@@ -75,8 +74,7 @@ pub(crate) struct FeedScheduler<S> {
 }
 
 impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
-    /// `dir` is the node's folder.
-    pub fn new(dispatcher: Arc<Dispatcher<S>>, budget_bytes: u64, dir: PathBuf) -> Arc<Self> {
+    pub fn new(dispatcher: Arc<Dispatcher<S>>, budget_bytes: u64, disk: SpoolDisk) -> Arc<Self> {
         let limit = usize::try_from(budget_bytes).unwrap_or(usize::MAX).max(LEAST_BUDGET);
         // The other half of the processors is for commits, and for the feeds that are level.
         let processors = crate::processors();
@@ -84,7 +82,7 @@ impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
         let max_workers = (processors / 2).clamp(1, limit / 8 / MESSAGE_BYTES);
         let shared = Shared {
             budget: Budget::new(limit),
-            spool: Spool::new(dir, LEAST_BUDGET.max(limit / 2)),
+            spool: Spool::new(disk, LEAST_BUDGET.max(limit / 2)),
             throttle: Throttle::new(max_workers),
             resets: AtomicU64::new(0),
         };
@@ -103,6 +101,11 @@ impl<S: Snapshot + Send + Sync + 'static> FeedScheduler<S> {
             read_bytes: self.read_bytes.load(Relaxed),
             resets: resets.load(Relaxed),
         }
+    }
+
+    /// Keeps feeds that are asked for all at once from opening all at once.
+    pub async fn admit_opening(&self) {
+        self.shared.throttle.clone().admit(Bulk::Opening).await;
     }
 
     /// Waits for the feed's turn, and queues what it brings on `link`. The edge hears nothing meanwhile,

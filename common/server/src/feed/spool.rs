@@ -20,7 +20,6 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use foreshore_model::{Error, Result, sort_by};
-use foreshore_storage::free_bytes;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -28,13 +27,27 @@ use tokio::sync::Semaphore;
 use super::budget::OVERHEAD;
 use crate::blocking;
 
-/// The spool leaves this much of the disk for the node's data.
+/// The spool leaves this much of the spare disk for the node's data.
 const DISK_MARGIN: u64 = 512 << 20;
 /// How many threads may read its files at once.
 const READERS: usize = 4;
 
+/// Where the spool's files go.
+pub(crate) struct SpoolDisk {
+    pub dir: PathBuf,
+    /// See [`Node::spare_disk`](crate::Node::spare_disk).
+    pub spare_bytes: Box<dyn Fn() -> Option<u64> + Send + Sync>,
+}
+
+#[cfg(test)]
+impl SpoolDisk {
+    pub fn with(dir: impl Into<PathBuf>, spare_bytes: u64) -> Self {
+        Self { dir: dir.into(), spare_bytes: Box::new(move || Some(spare_bytes)) }
+    }
+}
+
 pub(super) struct Spool {
-    dir: PathBuf,
+    disk: SpoolDisk,
     limit: usize,
     memory_bytes: AtomicUsize,
     disk_bytes: AtomicU64,
@@ -70,10 +83,9 @@ struct SpoolFile {
 }
 
 impl Spool {
-    /// Its files go on the disk that holds `dir`.
-    pub fn new(dir: PathBuf, limit: usize) -> Arc<Self> {
+    pub fn new(disk: SpoolDisk, limit: usize) -> Arc<Self> {
         Arc::new(Self {
-            dir,
+            disk,
             limit,
             memory_bytes: AtomicUsize::new(0),
             disk_bytes: AtomicU64::new(0),
@@ -133,10 +145,10 @@ impl Spool {
 
     fn spill(self: &Arc<Self>) -> io::Result<()> {
         let needed = DISK_MARGIN + self.memory_bytes() as u64;
-        if free_bytes(&self.dir).is_some_and(|free| free < needed) {
+        if (self.disk.spare_bytes)().is_some_and(|spare| spare < needed) {
             return Err(io::Error::other("its disk is nearly full"));
         }
-        let file = Some(tempfile::tempfile_in(&self.dir)?);
+        let file = Some(tempfile::tempfile_in(&self.disk.dir)?);
         let file = Arc::new(SpoolFile { spool: self.clone(), file, bytes: AtomicU64::new(0) });
         let mut frames = Vec::from_iter(self.in_memory.lock().values().cloned());
         sort_by(&mut frames, |a, b| a.0.cmp(&b.0));
@@ -219,7 +231,7 @@ mod tests {
 
     #[test]
     fn a_frame_is_kept_once_until_its_last_feed_lets_go() {
-        let (spool, frame) = (Spool::new(PathBuf::new(), 1_000), frame(0, 2_000));
+        let (spool, frame) = (Spool::new(SpoolDisk::with("", 0), 1_000), frame(0, 2_000));
         let mut kept = Vec::from_iter((0..1_000).map(|_| spool.keep(frame.clone())));
         kept.truncate(1);
         assert_eq!(spool.memory_bytes(), frame.len() + OVERHEAD);
@@ -231,7 +243,7 @@ mod tests {
     #[tokio::test]
     async fn the_oldest_frames_move_to_disk_and_read_the_same_from_there() {
         let dir = tempfile::tempdir().unwrap();
-        let spool = Spool::new(dir.path().into(), 100_000);
+        let spool = Spool::new(SpoolDisk::with(dir.path(), u64::MAX), 100_000);
         let (frames, mut kept) = ([0, 1, 2].map(|seed| frame(seed, 40_000)), Vec::new());
         for (frame, on_disk) in frames.iter().zip([0, 0, 80_000]) {
             kept.push(spool.keep(frame.clone()));
@@ -249,9 +261,12 @@ mod tests {
     #[tokio::test]
     async fn a_frame_that_cannot_be_moved_stays_readable() {
         let dir = tempfile::tempdir().unwrap();
-        let spool = Spool::new(dir.path().join("missing"), 1_000);
-        let kept = spool.keep(frame(0, 2_000));
-        assert!(spool.make_room().is_err() && spool.is_full());
-        assert_eq!(kept.read(0..2_000).await.unwrap(), frame(0, 2_000));
+        let missing = SpoolDisk::with(dir.path().join("missing"), u64::MAX);
+        for disk in [missing, SpoolDisk::with(dir.path(), DISK_MARGIN)] {
+            let spool = Spool::new(disk, 1_000);
+            let kept = spool.keep(frame(0, 2_000));
+            assert!(spool.make_room().is_err() && spool.is_full());
+            assert_eq!(kept.read(0..2_000).await.unwrap(), frame(0, 2_000));
+        }
     }
 }

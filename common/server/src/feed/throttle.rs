@@ -41,6 +41,8 @@ const RESTS_FOR: Duration = Duration::from_secs(10);
 pub(super) enum Bulk {
     /// It is level, and has far more than it usually does. It never waits behind those that are not.
     Burst,
+    /// It is opening, which is as much work as a piece.
+    Opening,
     Behind,
     LongBehind,
 }
@@ -52,9 +54,10 @@ impl Bulk {
 }
 
 pub(super) struct Throttle {
-    /// How many each of the two queues has.
+    /// How many each queue has.
     places: usize,
     bursts: Arc<Semaphore>,
+    openings: Arc<Semaphore>,
     behind: Arc<Semaphore>,
     level_sends: AtomicU64,
     /// The sending that has been done since a rest was last considered.
@@ -70,9 +73,9 @@ pub(super) struct Work {
 
 impl Throttle {
     pub fn new(places: usize) -> Arc<Self> {
-        let [bursts, behind] = [places; 2].map(|places| Arc::new(Semaphore::new(places)));
+        let [bursts, openings, behind] = [places; 3].map(|places| Arc::new(Semaphore::new(places)));
         let (level_sends, work) = Default::default();
-        Arc::new(Self { places, bursts, behind, level_sends, work })
+        Arc::new(Self { places, bursts, openings, behind, level_sends, work })
     }
 
     /// For a level feed that sends commits.
@@ -91,7 +94,11 @@ impl Throttle {
 
     /// Waits for a place, and returns how many bytes the caller may hand to QUIC straight away.
     pub async fn admit(self: Arc<Self>, bulk: Bulk) -> usize {
-        let queue = if bulk == Bulk::Burst { &self.bursts } else { &self.behind };
+        let queue = match bulk {
+            Bulk::Burst => &self.bursts,
+            Bulk::Opening => &self.openings,
+            Bulk::Behind | Bulk::LongBehind => &self.behind,
+        };
         let place = queue.clone().acquire_owned().await;
         let bytes = if self.waiting_in(queue) == 0 { usize::MAX } else { PIECE_BYTES };
         let admitted = Instant::now();
