@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use foreshore_model::Error;
@@ -32,20 +32,37 @@ fn received_and_sent(connection: &Connection) -> (u64, u64) {
     (stats.udp_rx.datagrams, frames_sent(&stats))
 }
 
+/// What an edge's session shares with [`watch_upstream`].
+#[derive(Debug, Default)]
+pub(crate) struct Quietness {
+    pub is_quiet: AtomicBool,
+    idle_ticks: AtomicU32,
+}
+
+impl Quietness {
+    /// For how long, since it last heard from its upstream, the edge had nothing to say.
+    pub fn idle_time(&self) -> Duration {
+        KEEP_ALIVE * self.idle_ticks.load(Relaxed)
+    }
+}
+
 /// An edge's side. It pings each second unless it is quiet, and resolves when what it has sent has
 /// had no answer for [`IDLE`].
-pub(crate) async fn watch_upstream(connection: Connection, is_quiet: Arc<AtomicBool>) -> Error {
+pub(crate) async fn watch_upstream(connection: Connection, quietness: Arc<Quietness>) -> Error {
     let (mut before, mut silence) = (received_and_sent(&connection), Duration::ZERO);
     while silence < IDLE {
         sleep(KEEP_ALIVE).await;
         let (received, sent) = received_and_sent(&connection);
         if received > before.0 {
             silence = Duration::ZERO;
+            quietness.idle_ticks.store(0, Relaxed);
         } else if sent > before.1 || !silence.is_zero() {
             silence += KEEP_ALIVE;
+        } else {
+            quietness.idle_ticks.fetch_add(1, Relaxed);
         }
         before = (received, sent);
-        if !is_quiet.load(Relaxed) || silence > KEEP_ALIVE {
+        if !quietness.is_quiet.load(Relaxed) || silence > KEEP_ALIVE {
             transport::ping(&connection, CLIENT_WINDOW);
         }
     }

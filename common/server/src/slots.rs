@@ -24,7 +24,7 @@ const SMALLEST_LIMIT: usize = 64;
 /// The size of each reserve. A core has two connections to each of up to eight others.
 const RESERVE: usize = 32;
 /// The time between two edges' turns to connect again, in which a node is to admit one.
-const TURN_SPACING: Duration = Duration::from_millis(1);
+const TURN_SPACING: Duration = Duration::from_millis(2);
 /// The time between the returns of two peers that were refused.
 const RETURN_SPACING: Duration = Duration::from_millis(10);
 const SOONEST_RETURN: Duration = Duration::from_secs(1);
@@ -211,9 +211,9 @@ mod tests {
         let take = |role| slots.take("member", role, Instant::now()).unwrap();
         assert_eq!(take(Role::Client).turn_ms(), None);
         let [first, second, third] = [Role::Edge; 3].map(take);
-        assert_eq!([&first, &second, &third].map(Slot::turn_ms), [0, 1, 2].map(Some));
+        assert_eq!([&first, &second, &third].map(Slot::turn_ms), [0, 2, 4].map(Some));
         drop((third, first));
         let later = [Role::Edge; 3].map(take);
-        assert_eq!(later.each_ref().map(Slot::turn_ms), [0, 2, 3].map(Some));
+        assert_eq!(later.each_ref().map(Slot::turn_ms), [0, 4, 6].map(Some));
     }
 }

@@ -93,7 +93,7 @@ async fn edges_are_given_turns_and_all_return_to_a_core_that_was_killed() {
         let client = Client::for_edge(&profile, profile.addresses().to_vec(), Roaming::Never);
         client.share_sockets(&sockets);
         let session = client.connect(WAIT_LIMIT).await.unwrap();
-        assert_eq!(session.turn(), Duration::from_millis(turn));
+        assert_eq!(session.turn(), Duration::from_millis(2 * turn));
         fleet.push((client, session));
     }
 

@@ -99,7 +99,11 @@ impl Shared {
                     self.schedule.lock().failed(cause, Instant::now());
                     Link::Down
                 }
-                None => Link::Down,
+                None => {
+                    let cause = self.failover.target.borrow().no_answer();
+                    self.schedule.lock().unanswered(cause, Instant::now());
+                    Link::Down
+                }
             };
             outcome.send_replace(result);
             *link = next;
@@ -354,8 +358,10 @@ impl Client {
                     Link::Up(session) if !session.is_known_closed() => return Ok(session.clone()),
                     Link::Dialling { outcome, task } if !task.is_finished() => outcome.subscribe(),
                     other => {
-                        if matches!(other, Link::Up(lost) if !lost.is_out_of_turn()) {
-                            self.0.schedule.lock().lost(Instant::now());
+                        if let Link::Up(lost) = other
+                            && !lost.is_out_of_turn()
+                        {
+                            self.0.schedule.lock().lost(Instant::now(), lost.time_waited());
                         }
                         let (outcome, attempt) = watch::channel(None);
                         let task = crate::spawn(dial(&self.0));

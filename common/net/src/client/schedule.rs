@@ -23,7 +23,7 @@ use crate::transport::Mtu;
 /// The turn that an edge draws for itself, if a busy node refuses it before any has given it one.
 const DRAWN_TURN_MILLIS: Range<u64> = 250..1_250;
 /// A turn this late shows a fleet, whose probes for larger packets would slow its return.
-const FLEET_TURN: Duration = Duration::from_millis(128);
+const FLEET_TURN: Duration = Duration::from_millis(256);
 
 #[derive(Debug, Default)]
 pub(super) struct Schedule {
@@ -42,12 +42,18 @@ impl Schedule {
         (self.turn, self.hold) = (self.is_edge.then_some(turn), None);
     }
 
-    /// Notes that the connection has been found lost.
-    pub fn lost(&mut self, now: Instant) {
+    /// Notes that the connection has been found lost, when the edge has `waited` part of its turn already.
+    pub fn lost(&mut self, now: Instant, waited: Duration) {
         self.hold = self.turn.map(|turn| {
             let cause = "waiting for its turn to connect again, since its upstream has many edges";
-            (now + turn, Error::unavailable(cause))
+            (now + turn.saturating_sub(waited), Error::unavailable(cause))
         });
+    }
+
+    /// Notes that nobody has answered an attempt. The node may be shedding a fleet's handshakes, so the
+    /// edge waits for its turn again.
+    pub fn unanswered(&mut self, cause: Error, now: Instant) {
+        self.hold = self.turn.map(|turn| (now + turn, cause));
     }
 
     /// Notes that an attempt has been refused.
@@ -107,7 +113,11 @@ mod tests {
         ] {
             schedule.welcomed(turn);
             assert_eq!(wait(&schedule, now), Duration::ZERO);
-            schedule.lost(now);
+            schedule.lost(now, 4 * SECOND);
+            assert_eq!(wait(&schedule, now), expected.saturating_sub(4 * SECOND));
+            schedule.unanswered(Error::unavailable("no answer"), now);
+            assert_eq!(wait(&schedule, now), expected);
+            schedule.lost(now, Duration::ZERO);
             assert_eq!(wait(&schedule, now), expected);
             assert_eq!(schedule.spacing().is_zero(), expected.is_zero());
             assert_eq!(schedule.hold(now + expected), None);

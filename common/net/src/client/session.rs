@@ -60,7 +60,7 @@ struct SessionState {
     reads_heard: bool,
     /// It was retired for a reason that the rest of a fleet does not share.
     is_out_of_turn: AtomicBool,
-    is_quiet: Arc<AtomicBool>,
+    quietness: Arc<liveness::Quietness>,
     next_id: AtomicU64,
     foreground: Mutex<Option<Arc<Pipeline>>>,
     bulk: Mutex<Option<Arc<Pipeline>>>,
@@ -135,6 +135,9 @@ impl Session {
                 greeting = dial::greet(&connection, address, &hello) => break (connection, peer, greeting?),
                 () = dial::falls_silent(&connection) => {}
             }
+            drop(connection);
+            // The node may only be busy, and then a fleet must not start over at once.
+            tokio::time::sleep(dialler.spacing).await;
         };
         let welcome = match greeting {
             Greeting::Welcome(welcome) => welcome,
@@ -162,7 +165,7 @@ impl Session {
             compress: welcome.has(ZSTD),
             reads_heard: welcome.has(SESSIONS),
             is_out_of_turn: AtomicBool::new(false),
-            is_quiet: Arc::default(),
+            quietness: Arc::default(),
             next_id: AtomicU64::new(0),
             foreground: Mutex::default(),
             bulk: Mutex::default(),
@@ -175,9 +178,9 @@ impl Session {
             },
         }));
         if dialler.is_edge {
-            let SessionState { handle, is_quiet, .. } = &*session.0;
+            let SessionState { handle, quietness, .. } = &*session.0;
             session
-                .close_when(liveness::watch_upstream(handle.connection.clone(), is_quiet.clone()));
+                .close_when(liveness::watch_upstream(handle.connection.clone(), quietness.clone()));
         } else {
             session.close_when(std::future::pending());
         }
@@ -220,7 +223,7 @@ impl Session {
     /// Stops an edge's pings, or starts them again. While it is quiet, only what else it sends can
     /// show that the node has gone, so it must [report](crate::ReportSchedule) on time.
     pub fn set_quiet(&self, is_quiet: bool) {
-        self.0.is_quiet.store(is_quiet, Ordering::Relaxed);
+        self.0.quietness.is_quiet.store(is_quiet, Ordering::Relaxed);
     }
 
     /// The core's time, whatever this machine's calendar says.
@@ -257,6 +260,15 @@ impl Session {
 
     pub(super) fn is_out_of_turn(&self) -> bool {
         self.0.is_out_of_turn.load(Ordering::Relaxed)
+    }
+
+    /// For a session that has been lost: how much of its turn an edge has waited already. A node that has
+    /// restarted resets each quiet edge only when that next speaks, which spreads them as turns do.
+    pub(super) fn time_waited(&self) -> Duration {
+        match self.0.handle.connection.close_reason() {
+            Some(quinn::ConnectionError::Reset) => self.0.quietness.idle_time(),
+            _ => Duration::ZERO,
+        }
     }
 
     pub(super) async fn close_and_flush(&self) {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use libcrux_ml_kem::mlkem768::{self, MlKem768Ciphertext, MlKem768KeyPair, MlKem768PublicKey};
 use ring::rand::SystemRandom;
+use rustls::client::{KeyShareSelection, KeyShareSelector};
 use rustls::crypto::ring::kx_group::X25519;
 use rustls::crypto::{
     ActiveKeyExchange, CompletedKeyExchange, CryptoProvider, SharedSecret, SupportedKxGroup,
@@ -27,6 +28,21 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
 #[allow(deprecated, reason = "it lacks a post-quantum key exchange, which this file adds")]
 fn classical_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
+}
+
+/// Has a client make a share for its first choice alone. By default it would also make one on P-384, at
+/// each attempt to connect. A node that wants that one asks for it, which takes a round trip.
+#[derive(Debug)]
+pub(super) struct FirstChoice;
+
+impl KeyShareSelector for FirstChoice {
+    fn select_key_shares(
+        &self,
+        _: Option<usize>,
+        _: &[&'static dyn SupportedKxGroup],
+    ) -> KeyShareSelection {
+        KeyShareSelection::new().with(0)
+    }
 }
 
 #[derive(Debug)]
@@ -111,11 +127,12 @@ mod tests {
         let key = PrivateKeyDer::try_from(node.signing_key.serialize_der()).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(node.cert.der().clone()).unwrap();
-        let client = ClientConfig::builder_with_provider(client)
+        let mut client = ClientConfig::builder_with_provider(client)
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots)
             .with_no_client_auth();
+        client.kx_selector = &FirstChoice;
         let server = ServerConfig::builder_with_provider(server)
             .with_safe_default_protocol_versions()
             .unwrap()
@@ -128,7 +145,7 @@ mod tests {
         ];
         while sides.iter().any(|side| side.is_handshaking()) {
             let mut flight = Vec::new();
-            sides[0].write_tls(&mut flight).unwrap();
+            while sides[0].write_tls(&mut flight).unwrap() > 0 {}
             assert_eq!(sides[1].read_tls(&mut &flight[..]).unwrap(), flight.len());
             sides[1].process_new_packets().unwrap();
             sides.reverse();

@@ -21,7 +21,7 @@ use rustls::{
 };
 
 use super::certificate::{self, Fingerprint, Peer};
-use super::crypto_provider;
+use super::key_exchange::{FirstChoice, crypto_provider};
 use crate::transport::{self, Mtu};
 
 /// The host name in the certificate of every core and edge, and of nobody else.
@@ -126,6 +126,7 @@ fn client_builder(
 fn over_quic(mut tls: rustls::ClientConfig, mtu: Mtu) -> Result<quinn::ClientConfig> {
     tls.alpn_protocols = vec![ALPN.into()];
     tls.resumption = Resumption::disabled();
+    tls.kx_selector = &FirstChoice;
     let tls = QuicClientConfig::try_from(tls).map_err(unusable)?;
     let mut config = quinn::ClientConfig::new(Arc::new(tls));
     config.transport_config(transport::for_client(mtu, false));
