@@ -8,7 +8,7 @@ use foreshore_model::session::SessionId;
 use foreshore_model::units::format_duration;
 use foreshore_model::{
     Call, CallOrigin, Error, Mode, Op, Put, RequestId, Result, Timestamp, UploadId, Value, Write,
-    limits, msgpack,
+    limits, msgpack, user,
 };
 use foreshore_state::outcomes::{self, Digest};
 use foreshore_state::{Catalog, Snapshot};
@@ -44,6 +44,12 @@ fn hash(author: &str, request: &RequestId, payload: &impl Serialize) -> Digest {
     *blake3::hash(&identity).as_bytes().first_chunk().expect("a hash is longer than a digest")
 }
 
+/// The author's name as the hash of a queued request has it. A member's is left out, because its edge
+/// may rejoin under another. A user's edge never does, and anyone may be able to become a user.
+fn queued_by(author: &str) -> &str {
+    if user::is_name(author) { author } else { "" }
+}
+
 fn is_large(op: &Op) -> bool {
     matches!(op, Op::Put(Put { value: Value::Large(_), .. }))
 }
@@ -76,16 +82,15 @@ impl<'a> IdempotencyKey<'a> {
         Self { author, request, session: SessionId::of(request), heard: None, payload }
     }
 
-    /// The key of a queued call. Its hash omits the author, because the edge may rejoin under another
-    /// name.
+    /// The key of a queued call. It is the same for every member, and each user has another.
     pub fn for_queued(author: &'a str, origin: &'a CallOrigin) -> Self {
-        Self { author, ..Self::new("", &origin.id, &()) }
+        Self { author, ..Self::new(queued_by(author), &origin.id, &()) }
     }
 
     /// As [`Self::for_queued`], for a write with patches. Other edges learn its id's nonce from the
     /// feed, so its operations are hashed too.
     pub fn for_queued_write(author: &'a str, id: &'a RequestId, write: &Write) -> Self {
-        Self { author, ..Self::new("", id, &write.ops) }
+        Self { author, ..Self::new(queued_by(author), id, &write.ops) }
     }
 
     /// None if the call has no id.
@@ -197,6 +202,21 @@ mod tests {
         ];
         for (key, hashed) in cases {
             assert_eq!(key.digest(), &blake3::hash(hashed).as_bytes()[..16], "{key:?}");
+        }
+    }
+
+    #[test]
+    fn a_queued_id_is_shared_between_members_and_with_no_user() {
+        let now = Timestamp::from_micros(1);
+        let origin = CallOrigin::new(now, Default::default(), 2);
+        let write = Write::from(Put::new("n", "i", "v"));
+        let authors = ["till", "till-again", "idp:ann", "idp:bob"];
+        let calls = authors.map(|author| IdempotencyKey::for_queued(author, &origin));
+        let writes = authors.map(|it| IdempotencyKey::for_queued_write(it, &origin.id, &write));
+        for keys in [calls, writes] {
+            let [till, rejoined, ann, bob] = keys.map(|key| key.key(now));
+            assert_eq!(till, rejoined);
+            assert!(ann != till && bob != till && ann != bob);
         }
     }
 }
