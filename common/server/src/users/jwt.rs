@@ -2,6 +2,10 @@
 //!
 //! Until the signature has been checked, the token only chooses among the catalog's keys. Each of
 //! those serves one algorithm, and whatever else the header says of keys is ignored.
+//!
+//! The `jsonwebtoken` crate has no backend for ring, so it would need `is_signature` as it stands. It
+//! also takes its backend from a global, which belongs to the application that embeds an edge, and
+//! its time from this machine's clock, where expiry goes by the core's.
 
 use std::sync::Arc;
 use std::time::Duration;
