@@ -10,6 +10,7 @@ mod filters;
 mod frames;
 mod import_rows;
 mod import_vectors;
+mod key_sets;
 mod memory;
 mod messages;
 mod page_tokens;
@@ -19,6 +20,7 @@ mod stored_items;
 mod text_forms;
 mod text_segments;
 mod tickets;
+mod tokens;
 mod vector_segments;
 
 use foreshore_model::{ErrorKind, Result};
@@ -29,6 +31,7 @@ pub use self::filters::FILTERS;
 pub use self::frames::FRAMES;
 pub use self::import_rows::IMPORT_ROWS;
 pub use self::import_vectors::IMPORT_VECTORS;
+pub use self::key_sets::KEY_SETS;
 pub use self::memory::Budget;
 pub use self::messages::MESSAGES;
 pub use self::page_tokens::PAGE_TOKENS;
@@ -37,6 +40,7 @@ pub use self::stored_items::STORED_ITEMS;
 pub use self::text_forms::TEXT_FORMS;
 pub use self::text_segments::TEXT_SEGMENTS;
 pub use self::tickets::TICKETS;
+pub use self::tokens::TOKENS;
 pub use self::vector_segments::VECTOR_SEGMENTS;
 
 pub struct Parser {

@@ -95,6 +95,8 @@ mutations! {
     raft_records: RAFT_RECORDS, 2_000;
     stored_items: STORED_ITEMS, 2_000;
     tickets: TICKETS, 2_000;
+    tokens: TOKENS, 1_000;
+    key_sets: KEY_SETS, 1_000;
     page_tokens: PAGE_TOKENS, 2_000;
     filters: FILTERS, 2_000;
     text_forms: TEXT_FORMS, 2_000;

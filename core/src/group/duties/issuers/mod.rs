@@ -6,6 +6,7 @@
 //! nobody whose key is known.
 
 mod jwks;
+mod provider;
 mod reports;
 
 use std::collections::HashMap;
@@ -83,7 +84,7 @@ impl Issuers {
         let source = new.validate()?;
         let keys = match &new.jwks {
             Some(json) => jwks::parse(json.as_bytes())?,
-            None => jwks::fetch(&new.issuer, &source).await?,
+            None => provider::fetch(&new.issuer, &source).await?,
         };
         let last = LastFetch { at: Some(Instant::now()), problem: None };
         self.fetches.lock().insert(new.name.clone(), last);
@@ -103,7 +104,7 @@ impl Issuers {
         if issuer.source != KeySource::Fixed {
             // Left due, in case the caller gives up.
             self.fetches.lock().entry(name.into()).or_default().at = None;
-            let fetched = jwks::fetch(&issuer.issuer, &issuer.source).await;
+            let fetched = provider::fetch(&issuer.issuer, &issuer.source).await;
             let problem = fetched.as_ref().err().map(ToString::to_string);
             let before = self.fetches.lock().insert(name.into(), LastFetch { at: None, problem });
             let keys = fetched.inspect_err(|cause| {

@@ -1,0 +1,3 @@
+#![no_main]
+
+foreshore_fuzz::fuzz!(TOKENS, KEY_SETS);
