@@ -7,7 +7,7 @@
 //! The graph must have every edge that boon can follow. So a schema is refused if it has a reference
 //! whose target depends on anything but its own text.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ptr;
 
 use foreshore_model::{Error, Result, limits};
@@ -58,7 +58,8 @@ struct Depth {
 }
 
 impl Costs {
-    pub fn of(root: &Value) -> Result<Self> {
+    /// Also gives the address of each subschema.
+    pub fn of(root: &Value) -> Result<(Self, HashSet<*const Value>)> {
         let mut graph = Graph {
             root,
             found: Vec::new(),
@@ -74,7 +75,7 @@ impl Costs {
         let (costs, mut steps) = (Self { nodes }, limits::SCHEMA_STEPS.max);
         let walk_all = (0..costs.nodes.len())
             .try_for_each(|node| costs.walk(node, &Value::Null, Depth::default(), &mut steps));
-        walk_all.map(|()| costs).ok_or_else(|| {
+        walk_all.map(|()| (costs, graph.places.into_keys().collect())).ok_or_else(|| {
             Error::invalid("its references go round in a circle, or apply too often to one value")
         })
     }
@@ -224,15 +225,8 @@ impl<'a> Graph<'a> {
                     let is_quadratic = matches!(&**format, "regex" | "idn-hostname" | "idn-email");
                     node.format_degree = if is_quadratic { 2 } else { 1 };
                 }
-                // boon divides in binary floating point, where 19.99 is no multiple of 0.01.
-                ("multipleOf", Value::Number(factor))
-                    if factor.as_f64().is_some_and(|it| (it * 1024.0).fract() != 0.0) =>
-                {
-                    return Err(Error::invalid(format!(
-                        "multipleOf {factor} cannot be checked exactly; store a whole number of the \
-                         smallest unit, or check it in a validator"
-                    )));
-                }
+                // It may become a subschema with a format, in `multiples`.
+                ("multipleOf", Value::Number(factor)) if factor.is_f64() => node.keywords += 3,
                 ("title" | "description" | "default" | "examples" | "$comment", _) => {
                     node.keywords -= 1;
                 }

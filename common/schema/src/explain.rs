@@ -4,10 +4,17 @@
 
 use boon::{ErrorKind, InstanceToken, ValidationError};
 
+use crate::multiples;
+
 /// The field, what is wrong with it, and where the schema says so.
 pub(crate) fn with_rule(error: &ValidationError) -> String {
     let cause = first_cause(error);
     let place = cause.schema_url.split_once('#').map_or("", |(_, pointer)| pointer);
+    if matches!(&cause.kind, ErrorKind::Format { want, .. } if multiples::is_format(want))
+        && let Some((place, _)) = place.rsplit_once("/allOf/")
+    {
+        return format!("{} (rule #{place:.200}/multipleOf)", without_rule(cause));
+    }
     let keyword = cause.kind.keyword_path().map(|it| format!("/{}", it.keyword));
     format!("{} (rule #{place:.200}{})", without_rule(cause), keyword.unwrap_or_default())
 }
@@ -16,6 +23,7 @@ pub(crate) fn without_rule(error: &ValidationError) -> String {
     let cause = first_cause(error);
     let fault = match &cause.kind {
         ErrorKind::FalseSchema => "is not allowed".into(),
+        ErrorKind::Format { want, err, .. } if multiples::is_format(want) => err.to_string(),
         ErrorKind::Format { want, .. } => format!("is not a valid {want}"),
         ErrorKind::Pattern { want, .. } => format!("does not match {want}"),
         ErrorKind::Minimum { want, .. } => format!("must be at least {want}"),

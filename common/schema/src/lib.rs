@@ -9,6 +9,7 @@
 
 mod cost;
 mod explain;
+mod multiples;
 mod pattern;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use boon::{CompileError, Compiler, Draft, SchemaIndex, Schemas, SchemeUrlLoader}
 use foreshore_model::{Error, Result, json, limits};
 
 use self::cost::Costs;
+use self::multiples::Fractions;
 
 /// The name that boon knows the schema by.
 const URL: &str = "foreshore:///schema";
@@ -29,6 +31,7 @@ pub struct Compiled {
     schemas: Schemas,
     root: SchemaIndex,
     costs: Costs,
+    fractions: Fractions,
 }
 
 impl Compiled {
@@ -40,16 +43,19 @@ impl Compiled {
 
     fn compile(text: &str) -> Result<Self> {
         json::validate(text.as_bytes())?;
-        let document = tree::parse(text.as_bytes())?;
-        let costs = Costs::of(&document)?;
+        let mut document = tree::parse(text.as_bytes())?;
+        let (costs, subschemas) = Costs::of(&document)?;
+        let mut fractions = Fractions::default();
+        fractions.rewrite(&mut document, &subschemas)?;
         let (mut compiler, mut schemas) = (Compiler::new(), Schemas::new());
         // The default loader reads files. This one knows no scheme.
         compiler.use_loader(Box::new(SchemeUrlLoader::new()));
         compiler.set_default_draft(Draft::V2020_12);
         compiler.enable_format_assertions();
+        fractions.register(&mut compiler);
         compiler.add_resource(URL, document).map_err(not_a_schema)?;
         let root = compiler.compile(URL, &mut schemas).map_err(not_a_schema)?;
-        Ok(Self { schemas, root, costs })
+        Ok(Self { schemas, root, costs, fractions })
     }
 
     /// Refuses a value that breaks the schema, or is too costly to check. The error names the field
@@ -68,6 +74,7 @@ impl Compiled {
             Err(error) => return Some(Err(error)),
         };
         self.costs.spend(&value, steps)?;
+        self.fractions.install();
         let checked = self.schemas.validate(&value, self.root);
         Some(checked.map_err(|fault| Error::invalid(explain::with_rule(&fault))))
     }

@@ -41,6 +41,32 @@ fn a_refusal_names_the_field_and_the_rule_and_quotes_no_value() {
 }
 
 #[test]
+fn a_multiple_of_a_decimal_fraction_is_exact_wherever_the_keyword_is() {
+    let cents = compiled(&json!({"multipleOf": 0.01}));
+    let nickels = compiled(&json!({"multipleOf": 0.05, "format": "double", "allOf": [true]}));
+    let others = compiled(&json!({"not": {"multipleOf": 0.3}}));
+    for n in 0..2_000 {
+        let price = format!("-{}.{:02}", n / 100, n % 100);
+        cents.check(price.as_bytes()).unwrap();
+        assert!(cents.check(format!("{price}1").as_bytes()).is_err(), "{price}");
+        assert_eq!(nickels.check(price.as_bytes()).is_ok(), n % 5 == 0, "{price}");
+        assert_eq!(others.check(price.as_bytes()).is_ok(), n % 30 != 0, "{price}");
+    }
+    for right in ["0", "1200", "18446744073709551615", "1e308", r#""text""#] {
+        nickels.check(right.as_bytes()).unwrap();
+    }
+    others.check(b"1e308").unwrap();
+
+    let data = json!({"multipleOf": 0.01});
+    let fields = compiled(&json!({"properties": {"price": data, "rule": {"const": data}}}));
+    fields.check(br#"{"price":19.99,"rule":{"multipleOf":0.01}}"#).unwrap();
+    assert_eq!(
+        refusal(&fields, r#"{"price":19.999}"#),
+        "field price: must be a multiple of 0.01 (rule #/properties/price/multipleOf)"
+    );
+}
+
+#[test]
 fn a_schema_that_names_a_file_is_refused_even_if_the_file_is_a_schema() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("other.json");
@@ -58,6 +84,7 @@ fn a_schema_that_is_wrong_or_cannot_be_bounded_is_refused_with_the_cause() {
     let twice = |n: usize| json!({"allOf": vec![json!({"$ref": format!("#/$defs/{}", n + 1)}); 2]});
     let mut doubling = serde_json::Map::from_iter((0..40).map(|n| (n.to_string(), twice(n))));
     doubling.insert("40".into(), json!(true));
+    let fractions = Vec::from_iter((1..=17).map(|n| json!({"multipleOf": f64::from(n) / 1e3})));
     for (schema, cause) in [
         (json!({"properties": {"a": {"minimum": "1"}}}), "field properties.a.minimum"),
         (json!({"$ref": "#/$defs/gone"}), "is not a pointer"),
@@ -67,7 +94,8 @@ fn a_schema_that_is_wrong_or_cannot_be_bounded_is_refused_with_the_cause() {
         (json!({"$defs": {"a": {"$id": "a.json"}}}), "not supported"),
         (json!({"pattern": "(?=a)"}), "look-around"),
         (json!({"pattern": "(a{100}){100}"}), "size of its patterns"),
-        (json!({"multipleOf": 0.01}), "cannot be checked exactly"),
+        (json!({"multipleOf": -0.01}), "field multipleOf"),
+        (json!({"anyOf": fractions}), "fractions in multipleOf"),
         (json!({"anyOf": vec![true; 3_000]}), "subschemas"),
     ] {
         let error = Compiled::new(&schema.to_string()).err().unwrap();
