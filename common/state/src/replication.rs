@@ -51,19 +51,13 @@ pub fn granted(wanted: &Rows, grant: &Grant) -> ReplicationFilter {
     }
 }
 
-/// An edge's grant, with the metrics that it needs in order to search what it may read, and the
-/// validators of what it may write.
+/// An edge's grant, and the metrics that it needs in order to search what it may read.
 pub fn with_metrics(grant: &Grant, catalog: &Catalog) -> Grant {
     let rows = grant.readable();
     let readable = catalog.namespaces.values().filter(|ns| rows.touches(&ns.name));
     let metrics = readable.flat_map(|ns| &ns.vector_indexes).filter_map(|index| index.plugin());
-    let is_writable = |ns: &str| grant.write.touches(ns) || grant.write_where.touches(ns);
-    let validators = catalog.namespaces.values().filter_map(|ns| {
-        ns.validator().filter(|_| is_writable(&ns.name)).map(|(plugin, _)| plugin)
-    });
     let mut extended = grant.clone();
-    let plugins = metrics.chain(validators);
-    extended.call.extend(plugins.filter(|name| !grant.may_call(name)).map(String::from));
+    extended.call.extend(metrics.filter(|name| !grant.may_call(name)).map(String::from));
     extended
 }
 

@@ -98,7 +98,6 @@ pub fn some_rows(rng: &SeededRng) -> Rows {
 }
 
 pub fn some_grant(rng: &SeededRng) -> Grant {
-    // An edge is sent the validators of what it may write, so each grant says as much.
     let call = rng.pick(&[&["*"][..], &["*"], &["counter", UNIQUE], &[UNIQUE]]);
     let call = call.iter().map(|plugin| plugin.to_string()).collect();
     let Rows { whole: read, filtered: read_where } = some_rows(rng);

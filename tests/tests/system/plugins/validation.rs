@@ -244,8 +244,8 @@ async fn a_validator_that_spins_holds_up_no_write_to_another_namespace() {
 async fn an_offline_edge_refuses_what_it_can_and_the_core_rejects_the_rest_with_the_cause() {
     let mut cluster = core_with_unique(Mode::Timestamp).await;
     cluster.admin.write(numbered("v", "a", 1)).await.unwrap();
-    // Its grant names no plugin.
-    let (mut edge, db) = synced_edge(&cluster, "edge", grant("v", "v"), &[]).await;
+    let calling = Grant { call: ["unique".to_owned()].into(), ..grant("v", "v") };
+    let (mut edge, db) = synced_edge(&cluster, "edge", calling, &[]).await;
     cluster.core.stop();
     status_when(&db, "the edge is offline", |status| !status.connected).await;
     assert_refused(db.write(numbered("v", "b", 10)).await, ErrorKind::Invalid, BREACH);
@@ -270,6 +270,24 @@ async fn an_offline_edge_refuses_what_it_can_and_the_core_rejects_the_rest_with_
     assert_eq!(value(&db, "v", "c").await, None);
     assert_eq!(contents(&db, "v").await, contents(admin, "v").await);
     assert_eq!(contents(admin, "v").await.len(), 5);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_edge_that_may_not_call_a_validator_is_not_sent_it_and_leaves_it_to_the_core() {
+    let mut cluster = core_with_unique(Mode::Timestamp).await;
+    cluster.admin.write(numbered("v", "a", 1)).await.unwrap();
+    let (_edge, db) = synced_edge(&cluster, "edge", grant("v", "v"), &[]).await;
+    cluster.core.stop();
+    status_when(&db, "the edge is offline", |status| !status.connected).await;
+    assert_refused(db.write(numbered("v", "b", 10)).await, ErrorKind::Invalid, BREACH);
+    db.write(numbered("v", "b", 1)).await.unwrap();
+
+    cluster.core.start();
+    let rejected = eventually("the core has rejected it", async || {
+        let mut rejected: Vec<_> = db.rejected().try_collect().await.unwrap();
+        rejected.pop()
+    });
+    assert!(rejected.await.cause.unwrap().message().contains("must be unique"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
