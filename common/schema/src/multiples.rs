@@ -16,9 +16,9 @@ use foreshore_model::Result;
 use foreshore_model::limits::Limit;
 use serde_json::{Map, Value, json};
 
-const PREFIX: &str = "foreshore:multipleOf:";
 const MOST: usize = 16;
-const FRACTIONS: Limit = Limit { what: "list of fractions in multipleOf", unit: "numbers", max: MOST };
+const FRACTIONS: Limit =
+    Limit { what: "list of fractions in multipleOf", unit: "numbers", max: MOST };
 
 macro_rules! formats {
     ($($slot:literal)*) => {
@@ -94,7 +94,7 @@ impl Fractions {
 
 /// Whether the format of this name stands for a `multipleOf`.
 pub(crate) fn is_format(name: &str) -> bool {
-    name.starts_with(PREFIX)
+    FORMATS.iter().any(|format| format.name == name)
 }
 
 fn check<const SLOT: usize>(value: &Value) -> Result<(), Box<dyn std::error::Error>> {
