@@ -43,7 +43,7 @@ words! {
     Priority: Foreground Background;
     NodeRole: Core Edge;
     MemberRole: Client Edge Core Admin;
-    TokenRole: Client Admin;
+    TokenRole: Client;
     EdgeState: Level Behind Silent Unknown;
     CoreStanding: Leader Voter Joining Standby;
     Mode: Serial Timestamp;

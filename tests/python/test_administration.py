@@ -16,7 +16,7 @@ CHANGES: list[tuple[str, str, Any]] = [
     ("DELETE", "/v1/namespaces/blobs", None),
     ("PUT", "/v1/indexes/stock/n", {"field": "n"}),
     ("POST", "/v1/invites/new", {"role": "edge", "read": ["*"]}),
-    ("PUT", "/v1/tokens/second", {"role": "admin"}),
+    ("PUT", "/v1/tokens/second", {"read": ["*"]}),
     ("POST", "/v1/tokens/user/replace", None),
     ("PUT", "/v1/members/user/grant", {"read": ["stock"]}),
     ("PUT", "/v1/grants/all", {"read": ["*"]}),
@@ -54,6 +54,16 @@ def test_a_token_cannot_invite_those_who_could_get_the_authoritys_key(web: Web) 
     for role in ("admin", "core"):
         web("POST", "/v1/invites/new", {"role": role}).fails(403, "denied", "authority's key")
     web("DELETE", "/v1/members/new").fails(404, "not_found", "no member")
+
+
+def test_a_token_cannot_get_an_administrators_token_that_outlasts_it(site: Site, web: Web) -> None:
+    before = catalog(site)
+    web("PUT", "/v1/tokens/new", {"role": "admin"}).fails(403, "denied", "administrator's token")
+    web("POST", "/v1/tokens/boss/replace", None).fails(403, "denied", "administrator's token")
+    assert catalog(site) == before
+    lasting = Web(web.url, site.admin.replace_token("boss", overlap=0, expires="never"))
+    assert web("PUT", "/v1/namespaces/new").status == 401
+    lasting("PUT", "/v1/namespaces/new").ok()
 
 
 def test_a_web_page_has_no_token_but_one_that_it_is_given(site: Site, web: Web) -> None:

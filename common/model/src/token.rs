@@ -1,8 +1,8 @@
 //! What the catalog keeps of bearer tokens, and when they expire.
 //!
 //! A member that is made for a token has that token's key as its own, for as long as it exists. If
-//! the token never expires, that is all. Otherwise, and once a token has been replaced, the member
-//! lists the tokens that identify it, and its own key lets nobody in.
+//! the token never expires, and is a client's or is of format 1, that is all. Otherwise, and once a token
+//! has been replaced, the member lists the tokens that identify it, and its own key lets nobody in.
 //!
 //! An edge of format 1 ignores the list and goes by the key. So the key in the entry that any edge
 //! is given is that of a token which never expires, or else one that no token has.
@@ -26,6 +26,10 @@ pub struct BearerToken {
     /// The first moment at which it is refused, by the core's clock.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,
+    /// It is an administrator's, and may also change namespaces, issuers and members. One of format 1
+    /// may not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_full: bool,
 }
 
 impl BearerToken {
@@ -78,11 +82,26 @@ impl Member {
         }
     }
 
+    /// Refuses an administrator's token that is not [full](BearerToken::is_full). Any other key is left
+    /// to the check of the role.
+    #[doc(hidden)]
+    pub fn check_token_is_full(&self, key: &str) -> Result<()> {
+        let is_full = self.tokens.iter().any(|token| token.key == key && token.is_full);
+        if is_full || !self.is_bearer() || !self.role.administers() {
+            return Ok(());
+        }
+        Err(Error::denied(format!(
+            "this token of {:?} was made by an earlier release, and administers only indexes and \
+             sinks; `token --replace` makes one that can do this",
+            self.name
+        )))
+    }
+
     /// A bearer's tokens, whether or not it lists them.
     #[doc(hidden)]
     pub fn all_tokens(&self) -> Vec<BearerToken> {
         match &self.tokens[..] {
-            [] => vec![BearerToken { key: self.key.clone(), expires_at: None }],
+            [] => vec![BearerToken { key: self.key.clone(), expires_at: None, is_full: false }],
             tokens => tokens.to_vec(),
         }
     }
@@ -209,7 +228,8 @@ mod tests {
     }
 
     fn replace(member: &mut Member, key: &str, end: Option<u64>, now: u64, overlap: u64) {
-        let new = BearerToken { key: key.into(), expires_at: end.map(at) };
+        let is_full = member.role.administers();
+        let new = BearerToken { key: key.into(), expires_at: end.map(at), is_full };
         member.replace_token(new, at(now), Duration::from_secs(overlap)).unwrap();
     }
 
@@ -244,10 +264,19 @@ mod tests {
     }
 
     #[test]
+    fn an_administrators_token_of_format_1_gains_no_power_even_through_an_overlap() {
+        let mut member = Member { role: Role::Admin, ..bearer() };
+        assert!(member.check_token_is_full("token:a").is_err());
+        replace(&mut member, "token:b", None, 0, 10);
+        assert!(works(&member, "token:a", 0) && member.check_token_is_full("token:a").is_err());
+        member.check_token_is_full("token:b").unwrap();
+    }
+
+    #[test]
     fn a_member_has_only_so_many_tokens() {
         let mut member = bearer();
         (1..limits::TOKENS.max).for_each(|n| replace(&mut member, &n.to_string(), None, 0, 10));
-        let new = BearerToken { key: "more".into(), expires_at: None };
+        let new = BearerToken { key: "more".into(), expires_at: None, is_full: false };
         assert!(member.replace_token(new, at(1), Duration::from_secs(10)).is_err());
         replace(&mut member, "more", None, 1, 0);
         assert_eq!(member.tokens.len(), 1);

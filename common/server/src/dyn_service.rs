@@ -117,6 +117,7 @@ impl<N: Node> DynService for PooledService<N> {
         Box::pin(async move {
             // A large value takes many requests under one header.
             self.service.token_time_left(identity)?;
+            self.service.check_token_may_send(identity, &request)?;
             let timing = self.service.meters.start(request.rules().kind);
             let reply = self.service.answer(identity, request, context, deadline, lane).await;
             timing.stop(&reply);

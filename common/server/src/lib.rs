@@ -26,6 +26,7 @@ mod handshakes;
 mod indexer;
 mod meters;
 mod node;
+mod older_tokens;
 mod presence;
 mod reads;
 mod renewal;

@@ -5,11 +5,11 @@
 use std::time::Duration;
 
 use foreshore_engine::Txn;
-use foreshore_model::admin::{NewToken, ReplaceToken};
+use foreshore_model::admin::{Admin, NewToken, ReplaceToken};
 use foreshore_model::catalog::{BearerToken, Member};
 use foreshore_model::{Error, Result, Role, Timestamp, limits};
 use foreshore_net::Token;
-use foreshore_state::{Entry, Snapshot};
+use foreshore_state::{Catalog, Entry, Snapshot};
 
 use super::members::{grant_for, name_taken, no_such_member};
 use super::shared_grants::put_member;
@@ -34,7 +34,27 @@ impl Group {
     }
 }
 
-fn token(secret_hash: &str, expires: Option<Duration>, now: Timestamp) -> Result<BearerToken> {
+/// Refuses to give a bearer an administrator's token, which would outlast the end of one that has leaked.
+pub(super) fn check_may_make(author: &Member, change: &Admin, catalog: &Catalog) -> Result<()> {
+    let role = match change {
+        Admin::AddBearer { role, .. } => Some(*role),
+        Admin::ReplaceBearer { name, .. } => catalog.members.get(name).map(|member| member.role),
+        _ => None,
+    };
+    if author.is_bearer() && role == Some(Role::Admin) {
+        return Err(Error::denied(
+            "a token cannot make or replace an administrator's token; use the core's folder or an \
+             admin's profile",
+        ));
+    }
+    Ok(())
+}
+
+fn token(
+    (secret_hash, role): (&str, Role),
+    expires: Option<Duration>,
+    now: Timestamp,
+) -> Result<BearerToken> {
     if secret_hash.len() != 64 || !secret_hash.bytes().all(|digit| digit.is_ascii_hexdigit()) {
         return Err(Error::invalid("the hash of a token's secret is 64 hex digits"));
     }
@@ -42,7 +62,7 @@ fn token(secret_hash: &str, expires: Option<Duration>, now: Timestamp) -> Result
         return Err(Error::invalid("a token cannot expire at once; for no expiry, say `never`"));
     }
     let expires_at = expires.map(|lifetime| now + lifetime);
-    Ok(BearerToken { key: Token::member_key(secret_hash), expires_at })
+    Ok(BearerToken { key: Token::member_key(secret_hash), expires_at, is_full: role.administers() })
 }
 
 pub(super) fn add(txn: &mut Txn<impl Snapshot>, new: NewToken, secret_hash: &str) -> Result<()> {
@@ -52,7 +72,7 @@ pub(super) fn add(txn: &mut Txn<impl Snapshot>, new: NewToken, secret_hash: &str
     if !matches!(role, Role::Client | Role::Admin) {
         return Err(Error::invalid("a token is for a client or an admin; a node needs a ticket"));
     }
-    let token = token(secret_hash, expires, txn.now())?;
+    let token = token((secret_hash, role), expires, txn.now())?;
     match txn.catalog().members.get(&name) {
         Some(member) if member.is_bearer() => {
             return Err(Error::condition_failed(format!(
@@ -64,7 +84,7 @@ pub(super) fn add(txn: &mut Txn<impl Snapshot>, new: NewToken, secret_hash: &str
     }
     let grant = grant_for(role, grant, shared_grant.is_some())?;
     let mut member = Member::new(name, role, grant, token.key.clone());
-    member.tokens.extend(expires.map(|_| token));
+    member.tokens.extend(Some(token).filter(|token| token.expires_at.is_some() || token.is_full));
     put_member(txn, member, shared_grant).map(drop)
 }
 
@@ -74,8 +94,8 @@ pub(super) fn replace(
     secret_hash: &str,
 ) -> Result<()> {
     limits::check_name("member", &name)?;
-    let token = token(secret_hash, expires, txn.now())?;
     let member = txn.catalog().members.get(&name).ok_or_else(|| no_such_member(&name))?;
+    let token = token((secret_hash, member.role), expires, txn.now())?;
     let mut member = Member::clone(member);
     if !member.is_bearer() {
         return Err(Error::invalid(format!("{name:?} has a certificate, and no token to replace")));

@@ -43,6 +43,7 @@ impl Group {
             let key = IdempotencyKey::new(author, &request, &change);
             let outcome = sequencer.transact(author, Priority::Foreground, |txn| {
                 txn.run_idempotent(Some(&key), |txn| {
+                    tokens::check_may_make(&cx.caller.member, &change, txn.catalog())?;
                     apply(txn, change, plugin).map(|()| Bytes::new())
                 })
             });
