@@ -30,7 +30,7 @@ use foreshore_state::{Catalog, FIRST_TENTATIVE_ENTRY, Reader, Snapshot, View, ke
 
 use crate::gc::GcTask;
 use crate::prepare::{pending_effect, pending_version, refusal};
-use crate::row_filters::check_patched;
+use crate::row_filters::{check_patched, inline};
 use crate::write::{Target, check_condition, condition_failed};
 use crate::{IdempotencyKey, StoredOutcome, Txn};
 
@@ -66,6 +66,16 @@ impl PatchBase<'_> {
                 && cell.expires_at > self.now
                 && !cell.is_hidden_by(self.tombstone)
         })
+    }
+
+    /// Whether the row filters of `grant` let a patch turn this item of record `id` into `new`.
+    pub fn may_become(&self, new: &Cell, id: &str, grant: &Grant) -> bool {
+        let ns = self.ns.name.as_str();
+        let may_write = |it: &Content| grant.may_write(ns, id, inline(&it.value));
+        let may_patch = |it: &Content| may_write(it) && !grant.hides(ns, id, inline(&it.value));
+        !grant.has_filters()
+            || (self.visible().and_then(|old| old.content.as_ref()).is_none_or(may_patch)
+                && new.content.as_ref().is_none_or(may_write))
     }
 
     /// How much a patch has to read.

@@ -217,7 +217,7 @@ impl Outbox {
             self.unchecked.push(entry);
         }
         let effects = queued.effects(entry, catalog);
-        self.patches.insert(entry, write, &effects, catalog);
+        self.patches.insert(entry, (write, &queued.via[..]), &effects, catalog);
         self.pending.insert(entry, effects)
     }
 

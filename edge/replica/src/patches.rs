@@ -9,9 +9,13 @@
 //! result does not. To see that, this keeps the committed cell that the result was computed from, its
 //! *basis*, and applies just those patches to it. If that gives what the core has committed, the
 //! result stands.
+//!
+//! The item under a patch may become one that row filters hide from the patch's author. The patch is
+//! then not shown, since its result could match those filters and have the rest of the hidden value.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_engine::{PatchBase, pending_version};
@@ -27,8 +31,7 @@ const FROM_COMMITTED: u64 = 0;
 
 #[derive(Default)]
 pub(crate) struct Patches {
-    /// The patches of each item, with their stamps.
-    by_item: BTreeMap<Bytes, BTreeMap<Place, (Patch, Timestamp)>>,
+    by_item: BTreeMap<Bytes, BTreeMap<Place, QueuedPatch>>,
     /// The items whose cells are stale, each with the first entry that its cell lacks.
     stale: BTreeMap<Bytes, u64>,
     bases: BTreeMap<Bytes, Basis>,
@@ -36,12 +39,19 @@ pub(crate) struct Patches {
     changed: BTreeSet<Bytes>,
 }
 
+struct QueuedPatch {
+    patch: Patch,
+    stamp: Timestamp,
+    /// The author and each relay on the way here. Empty if this edge is the author.
+    via: Arc<[String]>,
+}
+
 /// What the committed cell of an item should be. Its later patches turn that into what reads show.
 #[derive(Default)]
 struct Basis {
     cell: Option<Cell>,
     /// The patches that have left the outbox, and have yet to be applied to `cell`.
-    retired: Vec<(Patch, Timestamp)>,
+    retired: Vec<QueuedPatch>,
     /// The last patch that is in `cell` or in `retired`.
     through: Place,
     /// The newest entry that has since been marked as committed.
@@ -55,10 +65,15 @@ thread_local! {
 }
 
 /// None if the patch fails. It is then not shown, and the core has yet to decide it.
-fn apply(base: &PatchBase, patch: &Patch, stamp: Timestamp, entry: u64) -> Option<Cell> {
+fn apply(base: &PatchBase, queued: &QueuedPatch, entry: u64, catalog: &Catalog) -> Option<Cell> {
     #[cfg(test)]
     APPLIED.set(APPLIED.get() + 1);
-    base.patched(patch, stamp, pending_version(entry)).ok()
+    let QueuedPatch { patch, stamp, via } = queued;
+    let new = base.patched(patch, *stamp, pending_version(entry)).ok()?;
+    let is_allowed = via.iter().all(|name| {
+        catalog.member(name).is_some_and(|member| base.may_become(&new, &patch.id, &member.grant))
+    });
+    is_allowed.then_some(new)
 }
 
 /// An entry's patches, as the index of each one's effect and the key of its item.
@@ -74,21 +89,28 @@ impl Patches {
 
     /// Takes an entry that is the newest, or has just been removed. `effects` are its pending
     /// effects under `catalog`.
-    pub fn insert(&mut self, entry: u64, write: &Write, effects: &[Effect], catalog: &Catalog) {
+    pub fn insert(
+        &mut self,
+        entry: u64,
+        (write, via): (&Write, &[String]),
+        effects: &[Effect],
+        catalog: &Catalog,
+    ) {
         if !write.has_patches() {
             return;
         }
+        let via = Arc::<[String]>::from(via);
         let patches = write.ops.iter().zip(&write.stamps).filter_map(|(op, stamp)| match op {
             Op::Patch(patch) if catalog.find_namespace(&patch.ns).is_some() => {
-                Some((patch.clone(), *stamp))
+                Some(QueuedPatch { patch: patch.clone(), stamp: *stamp, via: via.clone() })
             }
             _ => None,
         });
-        for ((index, key), patch) in patches_among(effects).zip(patches) {
-            if patch.0.condition.is_some() {
+        for ((index, key), queued) in patches_among(effects).zip(patches) {
+            if queued.patch.condition.is_some() {
                 self.bases.remove(key);
             }
-            self.by_item.entry(key.clone()).or_default().insert((entry, index), patch);
+            self.by_item.entry(key.clone()).or_default().insert((entry, index), queued);
             self.stale.entry(key.clone()).or_insert(entry);
         }
         // Its other operations may come between its patches.
@@ -116,7 +138,7 @@ impl Patches {
         }
     }
 
-    fn take(&mut self, key: &Bytes, place: Place) -> Option<(Patch, Timestamp)> {
+    fn take(&mut self, key: &Bytes, place: Place) -> Option<QueuedPatch> {
         let patches = self.by_item.get_mut(key)?;
         let patch = patches.remove(&place);
         if patches.is_empty() {
@@ -212,7 +234,7 @@ impl Patches {
         let patches = self.by_item.get(key).filter(|patches| patches.len() > 1)?;
         let through = patches.keys().take_while(|(entry, _)| is_committed(*entry)).last();
         if through != patches.keys().rfind(|(entry, _)| is_committed(*entry))
-            || patches.values().any(|(patch, _)| patch.condition.is_some())
+            || patches.values().any(|queued| queued.patch.condition.is_some())
         {
             return None;
         }
@@ -243,9 +265,9 @@ impl Patches {
         }
         let committed = Reader { pending: None, ..*reader };
         let (actual, tombstone) = (committed.cell(key)?, committed.tombstone_over(ns, key)?);
-        let mut advance = |(patch, stamp): &(Patch, Timestamp)| {
+        let mut advance = |patch: &QueuedPatch| {
             let base = PatchBase { ns, cell: basis.cell.as_ref(), tombstone, now: reader.now };
-            if let Some(new) = apply(&base, patch, *stamp, FROM_COMMITTED) {
+            if let Some(new) = apply(&base, patch, FROM_COMMITTED, reader.catalog) {
                 basis.cell = Some(new);
             }
         };
@@ -285,9 +307,7 @@ impl Patches {
         let committed = Reader { pending: None, ..*reader };
         let stored_tombstone = committed.tombstone_over(ns, key)?;
         let mut writes = BTreeMap::<Place, Step>::new();
-        writes.extend(
-            patches.range((from, 0)..).map(|(at, (it, stamp))| (*at, Step::Patch(it, *stamp))),
-        );
+        writes.extend(patches.range((from, 0)..).map(|(at, it)| (*at, Step::Patch(it))));
         let (mut cell, last_committed) = if from == FROM_COMMITTED {
             writes.extend(pending.cells_of(key).map(|(place, cell)| (place, Step::Cell(cell))));
             let last = patches.keys().rfind(|(entry, _)| is_committed(*entry));
@@ -315,12 +335,12 @@ impl Patches {
                     }
                 }
                 Step::Patch(..) if is_committed(entry) => {}
-                Step::Patch(patch, stamp) => {
+                Step::Patch(patch) => {
                     // A later range delete hides the result instead.
-                    let earlier = pending.tombstone_over(key).filter(|deleted| *deleted < stamp);
+                    let earlier = pending.tombstone_over(key).filter(|it| *it < patch.stamp);
                     let tombstone = stored_tombstone.max(earlier);
                     let base = PatchBase { ns, cell: cell.as_ref(), tombstone, now: reader.now };
-                    if let Some(new) = apply(&base, patch, stamp, entry) {
+                    if let Some(new) = apply(&base, patch, entry, reader.catalog) {
                         (cell, last_patch) = (Some(new), Some(place));
                     }
                 }
@@ -337,5 +357,5 @@ impl Patches {
 enum Step<'a> {
     /// A put or a delete.
     Cell(&'a Cell),
-    Patch(&'a Patch, Timestamp),
+    Patch(&'a QueuedPatch),
 }

@@ -130,6 +130,28 @@ fn patches_count_once_as_the_item_changes_and_across_restarts_with_no_answer_fro
 }
 
 #[test]
+fn a_patch_is_not_shown_on_an_item_that_has_left_its_authors_row_filter() {
+    const BOBS: &str = r#"{"owner":"bob","text":"secret"}"#;
+    let (stock, own) = (|| foreshore_model::Scope::new("stock", ""), "owner = 'ann'");
+    let grant = Grant::default().read_where(stock(), own).write_where(stock(), own);
+    let ann = Member::new("ann".into(), Role::Client, grant, String::new());
+    for mode in MODES {
+        let mut rig = Rig::new(mode);
+        let (key, row) = (Entry::Member("ann").key(), Some(Entry::encode(&ann)));
+        let hers = row_at(rig.next_position(), Some(r#"{"owner":"ann"}"#));
+        rig.commit_row(hers, vec![Effect::Member { key, row, previous: None }]);
+        let claim = Patch::new("stock", "tea").merge(r#"{"owner":"ann","seen":1}"#).queued();
+        rig.replica.enqueue(&ann, &["ann".to_owned()], &claim.into(), || 1).unwrap().unwrap();
+        rig.replica.sync().unwrap();
+        assert!(rig.shown().contains("seen"));
+
+        rig.commit(Some(BOBS), None);
+        assert_eq!(rig.shown(), BOBS);
+        assert_eq!(rig.restarted().shown(), BOBS);
+    }
+}
+
+#[test]
 fn queueing_reopening_and_draining_apply_each_patch_of_an_item_a_few_times() {
     const PATCHES: u64 = 200;
     const AT_A_TIME: u64 = 5;
