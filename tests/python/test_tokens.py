@@ -100,6 +100,7 @@ def test_mistakes_in_making_and_replacing_name_their_cause(site: Site) -> None:
         "not a duration": ["other", "--read=stock", "--expires=soon"],
         "only for --replace": ["other", "--read=stock", "--overlap=1h"],
         "cannot be used with": ["site", "--replace", "--read=notes"],
+        "--read-where <SCOPE>": ["site", "--replace", "--read-where", "notes", "a = 1"],
         "has a certificate": ["core", "--replace"],
     }.items():
         done = site.core.run("token", *words)

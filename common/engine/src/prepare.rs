@@ -18,7 +18,7 @@ use foreshore_state::{Catalog, Fragment, Reader, Snapshot, Table, View, keys};
 use smallvec::SmallVec;
 
 use crate::patch::{check_patch, try_patches};
-use crate::row_filters::{check_replaced, inline};
+use crate::row_filters::{charge_for, check_replaced, inline, is_filtered, latest_in_range};
 use crate::ties::break_ties;
 
 /// Runs the checks that do not depend on the stored item. Returns the operation's namespace.
@@ -133,7 +133,7 @@ pub(crate) fn stamps_above(
 }
 
 /// The latest timestamp on what `op` overwrites. A default stamp must exceed it.
-pub(crate) fn latest_overwritten<S: Snapshot>(
+fn latest_overwritten<S: Snapshot>(
     reader: &Reader<S>,
     ns: &Namespace,
     op: &Op,
@@ -148,6 +148,30 @@ pub(crate) fn latest_overwritten<S: Snapshot>(
     let ahead = reader.snapshot.get(&keys::scoped(Table::FutureStamp, ns, &delete.id, &[]))?;
     let Fragment { items, .. } = Fragment::of(ns, delete, Timestamp::MIN);
     Ok(ahead.map(Timestamp::from_bytes).transpose()?.max(reader.latest_pending(items)?))
+}
+
+/// As [`latest_overwritten`], without the items that row filters keep from the author, who is told the
+/// stamp. `charged` is what the write's reading has cost so far.
+pub(crate) fn latest_known<S: Snapshot>(
+    reader: &Reader<S>,
+    (grant, ns): (&Grant, &Namespace),
+    op: &Op,
+    charged: &mut usize,
+) -> Result<Option<Timestamp>> {
+    if !is_filtered(grant, op) {
+        return latest_overwritten(reader, ns, op);
+    }
+    let mut read = 0;
+    let latest = match op {
+        Op::DeleteRange(delete) => latest_in_range(reader, (grant, ns), delete, &mut read)?,
+        // Even a refused operation's stamp raises those of the later ones in its record.
+        _ => latest_overwritten(reader, ns, op)?.filter(|&latest| {
+            latest <= reader.now
+                || check_replaced(reader, (grant, ns), (op, latest), &mut read).is_ok()
+        }),
+    };
+    *charged += charge_for(read);
+    limits::COMMIT.check(*charged).map(|()| latest)
 }
 
 /// The cell that a put or a delete of one item leaves if it wins.
@@ -183,12 +207,17 @@ pub fn prepare_to_queue<S: Snapshot>(
     refusals: &[Option<Error>],
 ) -> Result<Vec<Outcome>> {
     write.validate()?;
-    let stamps = assign_stamps(reader, write, clock)?;
-    let mut read = 0;
+    let (mut charged, mut read) = (0, 0);
+    let stamps = stamps_above(reader.catalog, write, clock, |ns, op| {
+        latest_known(reader, (grant, ns), op, &mut charged)
+    })?;
     let mut check = |op: &Op, stamp: Timestamp| {
         let ns = check_op(reader.catalog, grant, op)?;
-        // Past this much reading, the stored items are left for the core to check.
-        if grant.has_filters() && read <= limits::COMMIT.max {
+        if grant.has_filters() {
+            // The rest cannot be left to the core, since reads would show them until it had decided.
+            limits::COMMIT.check(read).map_err(|error| {
+                error.context("under a row filter, the values that a batch replaces count too")
+            })?;
             check_replaced(reader, (grant, ns), (op, stamp), &mut read)?;
         }
         check_stamp(ns, op.timestamp(), reader.now)

@@ -15,10 +15,10 @@ use std::ops::ControlFlow;
 use bytes::Bytes;
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Delete, DeleteRange, Error, Grant, Mode, Namespace, Op, Outcome, Patch, Result, Timestamp,
-    Value, limits,
+    Delete, DeleteRange, Error, ErrorKind, Grant, Mode, Namespace, Op, Outcome, Patch, RequestId,
+    Result, Timestamp, Value, Write, limits,
 };
-use foreshore_state::{Fragment, Reader, Snapshot};
+use foreshore_state::{Fragment, LentItem, Reader, Snapshot};
 
 use crate::Txn;
 
@@ -28,8 +28,13 @@ const CHEAP_BYTES: usize = 16 << 10;
 /// true amount would let the author measure hidden items.
 const COSTLY_CHARGE: usize = limits::CHUNK.max / 4;
 
-fn charge_for(bytes_read: usize) -> usize {
+pub(crate) fn charge_for(bytes_read: usize) -> usize {
     if bytes_read > CHEAP_BYTES { COSTLY_CHARGE } else { 0 }
+}
+
+/// Whether the grant allows writes to the operation's record, but only under a filter.
+pub(crate) fn is_filtered(grant: &Grant, op: &Op) -> bool {
+    grant.write_where.reaches(op.ns(), op.id()) && !grant.write.covers(op.ns(), op.id())
 }
 
 /// A value as a row filter sees it.
@@ -71,6 +76,14 @@ pub(crate) fn check_replaced<S: Snapshot>(
     if is_allowed { Ok(()) } else { Err(denial(ns, id)) }
 }
 
+/// An id under which to store the outcome of a queued write that a filter applies to. The merge rule
+/// cannot be left to recognise a repeat, which is denied first if the item has left the filter since.
+pub(crate) fn id_for_repeats(grant: &Grant, write: &Write) -> Option<RequestId> {
+    let created = *write.stamps.iter().min()?;
+    let applies = write.ops.iter().any(|op| is_filtered(grant, op));
+    applies.then_some(RequestId::Queued { created, nonce: 0 })
+}
+
 /// Passes on the result of a patch, if its author may write that.
 pub(crate) fn check_patched(grant: &Grant, patch: &Patch, new: Cell) -> Result<Cell> {
     if let Some(Content { value, .. }) = &new.content {
@@ -87,25 +100,65 @@ fn deletable<S: Snapshot>(
     (delete, stamp): (&DeleteRange, Timestamp),
     read: &mut usize,
 ) -> Result<Vec<Bytes>> {
-    let (id, mut keys, mut rows, mut bytes) = (delete.id.as_str(), Vec::new(), 0, 0);
+    let (id, mut keys) = (delete.id.as_str(), Vec::new());
+    visit_unhidden(reader, (grant, ns), delete, read, &mut |item, is_writable| {
+        if ns.mode == Mode::Serial || item.timestamp <= stamp {
+            if !is_writable {
+                return Err(denial(ns, id));
+            }
+            keys.push(Bytes::copy_from_slice(item.name()?.1));
+        }
+        Ok(())
+    })?;
+    Ok(keys)
+}
+
+/// The latest timestamp in the range of a delete, among the items that the author may know of.
+pub(crate) fn latest_in_range<S: Snapshot>(
+    reader: &Reader<S>,
+    (grant, ns): (&Grant, &Namespace),
+    delete: &DeleteRange,
+    read: &mut usize,
+) -> Result<Option<Timestamp>> {
+    let mut latest = None;
+    let visited = visit_unhidden(reader, (grant, ns), delete, read, &mut |item, _| {
+        latest = latest.max(Some(item.timestamp));
+        Ok(())
+    });
+    match visited {
+        Err(fault) if fault.kind() == ErrorKind::Internal => Err(fault),
+        // A range that is too large is refused when its turn comes, and perhaps alone.
+        _ => Ok(latest),
+    }
+}
+
+/// Lends `visit` each item of a range that the author may read or write, and whether it may write it.
+fn visit_unhidden<S: Snapshot>(
+    reader: &Reader<S>,
+    (grant, ns): (&Grant, &Namespace),
+    delete: &DeleteRange,
+    read: &mut usize,
+    visit: &mut dyn FnMut(&LentItem, bool) -> Result<()>,
+) -> Result<()> {
+    let (id, mut rows, mut bytes) = (delete.id.as_str(), 0, 0);
     let reads_some = grant.check_reads_some(&ns.name, id).is_ok();
-    let visited = reader.visit_items(ns, Fragment::of(ns, delete, stamp).items, &mut |_, item| {
+    let Fragment { items, .. } = Fragment::of(ns, delete, Timestamp::MIN);
+    let visited = reader.visit_items(ns, items, &mut |_, item| {
         rows += 1;
         bytes += limits::ENVELOPE + item.and_then(|item| item.value).map_or(0, <[u8]>::len);
         limits::BATCH_OPS.check(rows).and(limits::BATCH_BYTES.check(bytes)).map_err(|error| {
             error.context("under a row filter, a range delete is a batch of the range's items")
         })?;
-        if let Some(item) = item.filter(|item| ns.mode == Mode::Serial || item.timestamp <= stamp) {
-            if grant.may_write(&ns.name, id, item.value) {
-                keys.push(Bytes::copy_from_slice(item.name()?.1));
-            } else if reads_some && !grant.hides(&ns.name, id, item.value) {
-                return Err(denial(ns, id));
+        if let Some(item) = item {
+            let is_writable = grant.may_write(&ns.name, id, item.value);
+            if is_writable || (reads_some && !grant.hides(&ns.name, id, item.value)) {
+                visit(item, is_writable)?;
             }
         }
         Ok(ControlFlow::Continue(()))
     });
     *read += bytes;
-    visited.map(|()| keys)
+    visited
 }
 
 impl<S: Snapshot> Txn<S> {

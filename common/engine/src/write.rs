@@ -21,7 +21,8 @@ use foreshore_state::keys::{self, KeyBuffer};
 use foreshore_state::{Fragment, Snapshot, Table};
 
 use crate::gc::GcTask;
-use crate::prepare::{cell_for, check_op, check_stamp, latest_overwritten, refusal, stamps_above};
+use crate::prepare::{cell_for, check_op, check_stamp, latest_known, refusal, stamps_above};
+use crate::row_filters::id_for_repeats;
 use crate::txn::Audience;
 use crate::{IdempotencyKey, StoredOutcome, Txn};
 
@@ -32,7 +33,33 @@ impl<S: Snapshot> Txn<S> {
         if !write.stamps.is_empty() && write.has_patches() {
             return Err(Error::invalid("a queued patch needs the id that its outbox gave it"));
         }
-        self.evaluate(author, write, (heard, None))
+        match id_for_repeats(&author.grant, write) {
+            Some(id) => self.evaluate_once(author, write, (heard, &id)),
+            None => self.evaluate(author, write, (heard, None)),
+        }
+    }
+
+    /// As [`Txn::evaluate`], for a queued write whose outcome is also stored under `id`, which outlasts
+    /// the request's own.
+    #[inline(never)]
+    fn evaluate_once(
+        &mut self,
+        author: &Member,
+        write: &Write,
+        (heard, id): (Option<u32>, &RequestId),
+    ) -> Result<Receipt> {
+        let key = IdempotencyKey::for_stamped(&author.name, id, write, self.catalog());
+        let may_store = match self.recall(&key) {
+            Ok(Some(first)) => return first.into_receipt(),
+            Ok(None) => true,
+            Err(error) if error.is_transient() => false,
+            Err(error) => return Err(error),
+        };
+        let receipt = self.evaluate(author, write, (heard, None))?;
+        if may_store && self.effect_count() > 0 {
+            self.remember(&key, &StoredOutcome::Receipt(receipt.clone()))?;
+        }
+        Ok(receipt)
     }
 
     /// As [`Txn::write`]. The caller must recognise the repeat of a queued patch, and give its `nonce`.
@@ -96,7 +123,7 @@ impl<S: Snapshot> Txn<S> {
         let queued = !write.stamps.is_empty();
         let (catalog, mut clock) = (self.catalog().clone(), self.now());
         // What a lone operation overwrites is read once, for both its stamp and its merge.
-        let mut known = None;
+        let (mut known, mut charged) = (None, 0);
         let stamps = if queued {
             write.stamps[..].into()
         } else {
@@ -104,7 +131,7 @@ impl<S: Snapshot> Txn<S> {
                 [Op::Put(_) | Op::Delete(_)] => {
                     Ok(known.insert(self.read_target(ns, op)?).latest())
                 }
-                _ => latest_overwritten(&self.reader(), ns, op),
+                _ => latest_known(&self.reader(), (grant, ns), op, &mut charged),
             })?
         };
         self.advance_to(clock);

@@ -93,6 +93,19 @@ impl<'a> IdempotencyKey<'a> {
         Self { author, ..Self::new(queued_by(author), id, &write.ops) }
     }
 
+    /// The key of a queued write whose `id` is made from its stamps, and so is not unique. The same
+    /// write to a namespace that has been made again is no repeat.
+    pub(crate) fn for_stamped(
+        author: &'a str,
+        id: &'a RequestId,
+        write: &Write,
+        catalog: &Catalog,
+    ) -> Self {
+        let incarnation = |op: &Op| catalog.find_namespace(op.ns()).map(|ns| ns.incarnation);
+        let incarnations = Vec::from_iter(write.ops.iter().map(incarnation));
+        Self::new(author, id, &(&write.request, &write.ops, &write.stamps, incarnations))
+    }
+
     /// None if the call has no id.
     pub fn for_call(author: &'a str, call: &'a Call) -> Option<Self> {
         Some(Self::in_session(author, call.request.as_ref()?, Payload::Call(call, OnceLock::new())))

@@ -1,16 +1,19 @@
 //! To the holder of a row filter, an item exists only while it matches.
 
-use foreshore::ErrorKind::{Denied, HistoryLost};
-use foreshore::{
-    Aggregate, Change, Db, Delete, DeleteRange, Grant, Patch, Put, Query, Search, Start, TextIndex,
-    Watch, Write, limits,
-};
-use foreshore_tests::{Cluster, WAIT_LIMIT};
-use futures::TryStreamExt;
-use serde_json::json;
+use std::time::Duration;
 
-use super::{assert_fails, at, cluster, contents, next_commit, next_event, scope, value};
-use crate::scene::{ids, put, status_when, synced_edge};
+use foreshore::ErrorKind::{Denied, HistoryLost, Invalid};
+use foreshore::catalog::PluginSettings;
+use foreshore::{
+    Aggregate, Call, Change, Db, Delete, DeleteRange, Grant, Outcome, Patch, Put, Query, Search,
+    Start, TextIndex, Watch, Write, limits,
+};
+use foreshore_tests::{Cluster, WAIT_LIMIT, plugin, scopes};
+use futures::TryStreamExt;
+use serde_json::{Value, json};
+
+use super::{assert_fails, at, cluster, contents, next_commit, next_event, now, scope, value};
+use crate::scene::{deploy, ids, put, status_when, synced_edge};
 
 const ANNS: &str = r#"{"owner":"ann"}"#;
 const BOBS: &str = r#"{"owner":"bob"}"#;
@@ -237,4 +240,88 @@ async fn one_sharer_of_a_grant_hands_a_note_to_another() {
     assert_fails(ann.write(patch(ANNS)).await, Denied, "leave out");
     bob.write(patch(r#"{"sender":null}"#)).await.unwrap();
     assert_fails(ann.write(Put::new("stamped", "note", ANNS)).await, Denied, "leave out");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_default_stamp_tells_nothing_of_a_hidden_item_and_still_beats_the_authors_own() {
+    let cluster = cluster().await;
+    let (admin, db) = (&cluster.admin, ann(&cluster, None).await);
+    let item = |key: &'static str, value: &'static str| Put::new("stamped", "r", value).key(key);
+    let (soon, later) = (now() + Duration::from_secs(30), now() + Duration::from_secs(55));
+    admin.write(item("his", BOBS).timestamp(later)).await.unwrap();
+
+    let batch = Write::from_iter([item("his", ANNS), item("hers", ANNS)]).independent();
+    let outcomes = db.write(batch).await.unwrap().outcomes;
+    let is_plain =
+        matches!(outcomes[..], [Outcome::Rejected(_), Outcome::Applied(it)] if it < later);
+    assert!(is_plain, "{outcomes:?}");
+
+    db.write(item("hers", ANNS).timestamp(soon)).await.unwrap();
+    let outcomes = db.write(DeleteRange::record("stamped", "r")).await.unwrap().outcomes;
+    assert!(matches!(outcomes[..], [Outcome::Applied(it)] if it < later), "{outcomes:?}");
+    assert_eq!(contents(admin, "stamped").await, format!("r:his={BOBS}"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_batch_that_is_too_long_for_an_edge_to_check_is_not_queued() {
+    let mut cluster = cluster().await;
+    put(&cluster.admin, "stamped", "his", BOBS).await;
+    let (edge, _own) =
+        synced_edge(&cluster, "edge", Grant::everything(), &["--serve", "ann"]).await;
+    let db = ann(&cluster, Some(&edge.address.to_string())).await;
+    assert_eq!(contents(&db, "stamped").await, "");
+    cluster.core.stop();
+    let claim = Patch::new("stamped", "his").merge(ANNS).queued();
+
+    // The batch uses up what the edge will read before it comes to the patch.
+    put(&db, "stamped", "long", json!({"owner": "ann", "text": "x".repeat(1_000_000)})).await;
+    let batch = Write::from_iter(vec![Delete::new("stamped", "long"); 30]).and(claim);
+    assert_fails(db.write(batch).await, Invalid, "the values that a batch replaces");
+    assert_eq!(value(&db, "stamped", "his").await, None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_function_has_its_callers_filters_unless_it_runs_as_its_owner() {
+    let cluster = cluster().await;
+    let admin = &cluster.admin;
+    deploy(admin, "probe", "probe").await;
+    let (read, write) = (scopes("serial"), scopes("serial"));
+    let settings = PluginSettings { read, write, as_owner: true, config: None };
+    admin.deploy("owner", std::fs::read(plugin("probe")).unwrap().into(), settings).await.unwrap();
+    let words = TextIndex::new("words", ["text".parse().unwrap()]);
+    admin.create_text_index("serial", words).await.unwrap();
+    let own = "owner = 'ann'";
+    let grant = Grant { call: ["*".into()].into(), ..Grant::default() };
+    let grant = grant.read_where(scope("serial"), own).write_where(scope("serial"), own);
+    let db = cluster.client("ann", grant, None).await;
+    let call = async |plugin: &str, function: &str, argument: Value| {
+        let result = db.call(Call::new(plugin, function, argument.to_string())).await;
+        result.map(|result| serde_json::from_slice::<Value>(&result.value).unwrap())
+    };
+    let queries = [
+        ("scan", json!({"ns": "serial"})),
+        ("scan", json!({"ns": "serial", "keys_only": true, "limit": 1})),
+        ("scan", json!({"ns": "serial", "order_by": "n", "limit": 1})),
+        ("aggregate", json!({"ns": "serial", "statistics": "sum(n)"})),
+        ("search", json!({"ns": "serial", "text": "tea"})),
+    ];
+    let answers = async |plugin: &str| {
+        let mut answers = Vec::new();
+        for (function, argument) in queries.clone() {
+            answers.push(call(plugin, function, argument).await.unwrap());
+        }
+        answers
+    };
+    put(&db, "serial", "hers", json!({"owner": "ann", "text": "green tea", "n": 2})).await;
+    let alone = answers("owner").await;
+    put(admin, "serial", "bobs", json!({"owner": "bob", "text": "tea", "n": 1})).await;
+    assert_eq!(answers("probe").await, alone);
+    for (unfiltered, alone) in answers("owner").await.iter().zip(&alone) {
+        assert_ne!(unfiltered, alone);
+    }
+
+    let give = json!({"ns": "serial", "id": "hers", "value": {"owner": "bob"}});
+    assert_fails(call("probe", "put", give.clone()).await, Denied, "must match");
+    call("owner", "put", give).await.unwrap();
+    assert_eq!(contents(&db, "serial").await, "");
 }

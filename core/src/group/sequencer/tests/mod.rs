@@ -7,6 +7,7 @@ mod layout;
 mod merging;
 mod model;
 mod reference;
+mod row_filters;
 mod runs;
 mod series;
 mod sessions;
