@@ -35,6 +35,8 @@ impl<S: Snapshot> Txn<S> {
                         self.delete_range(&ns, &id, Fragment { items, timestamp: *timestamp })?;
                     }
                 }
+                // Its range delete is itemised afresh.
+                Effect::Member { key, .. } if Table::Item.holds(key) => {}
                 Effect::Item { key, row, .. }
                 | Effect::Row { key, row }
                 | Effect::Member { key, row, .. } => {

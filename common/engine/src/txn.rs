@@ -61,6 +61,8 @@ const EFFECT_FRAMING: usize = 16;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Audience {
     Watchers,
+    /// Those under row filters, who cannot be told of the range delete that follows.
+    Filtered,
     /// Watchers have already been told, by a range delete.
     Nobody,
 }
@@ -243,10 +245,13 @@ impl<S: Snapshot> Txn<S> {
             self.set_row(index, Some(GcTask::Expire(key.clone()).to_bytes()))?;
         }
         let row = new.map(|new| self.workspace.arena.encode(new));
-        let seen = old.filter(|old| audience == Audience::Watchers && old.content.is_some());
+        let seen = old.filter(|old| audience != Audience::Nobody && old.content.is_some());
         if seen.is_some() || new.is_some_and(|new| new.content.is_some()) {
             let previous = seen.map(|seen| self.previous_row(seen));
-            self.push(Effect::Item { key, row, previous })
+            self.push(match audience {
+                Audience::Filtered => Effect::Member { key, row, previous },
+                Audience::Watchers | Audience::Nobody => Effect::Item { key, row, previous },
+            })
         } else {
             self.set_row(key, row)
         }

@@ -91,11 +91,13 @@ impl WatchedRows {
             )),
         };
         let (key, row, previous) = match effect {
-            Effect::Row { .. } | Effect::Member { .. } => return Ok(None),
+            Effect::Row { .. } => return Ok(None),
             Effect::RangeDeleted { key, end, .. } => {
                 return Ok(was_shown(key.clone()..end.clone())?.then(|| effect.clone()));
             }
-            Effect::Item { key, row, previous } => (key, row, previous),
+            Effect::Item { key, row, previous } | Effect::Member { key, row, previous } => {
+                (key, row, previous)
+            }
         };
         let cell = |row: &Option<Bytes>| row.clone().map(Cell::from_bytes).transpose();
         let matches =

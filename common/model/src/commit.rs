@@ -33,6 +33,9 @@ pub enum Effect {
     Row { key: Bytes, row: Option<Bytes> },
     /// Sets or removes the entry of a member or a shared grant. `previous` decides which edges knew
     /// of the members that it concerns.
+    ///
+    /// With an item's key, it removes an item that the next range delete is about to hide. `previous` then
+    /// decides which holders of row filters knew of the item. Other watchers hear only of the range.
     Member { key: Bytes, row: Option<Bytes>, previous: Option<Bytes> },
 }
 

@@ -29,6 +29,11 @@ impl ReplicationFilter {
         self.scopes == other.scopes && self.filtered == other.filtered && self.grant == other.grant
     }
 
+    /// Whether it holds any member but the edge itself.
+    pub fn serves_others(&self) -> bool {
+        self.members.all != MemberClass::Nobody || self.members.names.len() > 1
+    }
+
     pub fn rows(&self) -> Rows {
         Rows { whole: self.scopes.clone(), filtered: self.filtered.clone() }
     }

@@ -20,7 +20,7 @@ pub struct StoredEffect<'a> {
     /// Of its commit.
     pub position: Position,
     pub key: &'a [u8],
-    /// The length of an item's previous row, or zero.
+    /// The length of the previous row, or zero.
     pub previous_len: usize,
     encoded: &'a [u8],
     /// Its commit, up to the list of effects.
@@ -205,8 +205,7 @@ impl Scanner {
     fn effect(&mut self, commit: u32) -> Result<EffectPlace> {
         let (start, tag, key) = (self.offset(), self.input.take()?, self.bytes()?);
         let previous_len = match tag {
-            ITEM => self.row().and_then(|_| self.row())?,
-            MEMBER => self.row().and_then(|_| self.row()).map(|_| 0)?,
+            ITEM | MEMBER => self.row().and_then(|_| self.row())?,
             ROW => self.row().map(|_| 0)?,
             RANGE_DELETED => {
                 self.bytes().and_then(|_| self.input.take::<Timestamp>()).map(|_| 0)?

@@ -5,7 +5,9 @@
 //! item that the edge lacks may exist all the same, so the read goes upstream.
 
 use bytes::Bytes;
+use foreshore_model::codec::Decode;
 use foreshore_model::feed::ReplicationFilter;
+use foreshore_model::merge::Cell;
 use foreshore_model::{Filter, Grant, Item, Query, Result, Rows, Scope, Scopes, Search, Timestamp};
 
 use crate::keys::{self, Scoped};
@@ -128,10 +130,17 @@ impl<S: Snapshot> View<S> {
         Scoped::parse(key).is_ok_and(|Scoped { ns, id, .. }| {
             self.holds(ns, &id)
                 || self.partial.as_ref().is_some_and(|partial| {
+                    // A row under a filter that has been given up is stale. One that cannot be read
+                    // counts, so that the patch fails as a read does.
+                    let is_current = |row: Bytes| {
+                        (Cell::from_bytes(row).ok())
+                            .is_none_or(|cell| partial.selection().has(ns, &id, &cell))
+                    };
                     partial.has_record(&partial.readable, ns, &id)
                         || partial.rows.reaches(ns, &id)
                             && (pending.cells_of(key).next().is_some()
-                                || !matches!(self.snapshot.get(key), Ok(None)))
+                                || (self.snapshot.get(key).ok())
+                                    .is_none_or(|row| row.is_some_and(is_current)))
                 })
         })
     }

@@ -15,6 +15,8 @@ use foreshore_model::feed::{Elided, FeedEvent};
 use foreshore_model::merge::Cell;
 use foreshore_model::splice::{self, Choice, StoredEffect};
 
+use crate::Table;
+
 /// A previous row up to this size is sent whole. Its bytes cost less than the edge's search of its
 /// B-tree, which may read the disk while the feed waits.
 pub const SENT_WHOLE_BYTES: usize = 256;
@@ -23,9 +25,20 @@ fn without_content(row: &Bytes) -> Result<Bytes> {
     Ok(Cell { content: None, ..Cell::from_bytes(row.clone())? }.to_bytes())
 }
 
+/// The key and the previous row of an effect on an item, if it has one.
+fn replaced(effect: &mut Effect) -> Option<(&Bytes, &mut Bytes)> {
+    match effect {
+        Effect::Item { key, previous, .. } => Some((&*key, previous.as_mut()?)),
+        Effect::Member { key, previous, .. } if Table::Item.holds(key) => {
+            Some((&*key, previous.as_mut()?))
+        }
+        _ => None,
+    }
+}
+
 /// Removes the content of an item's previous row. Returns how many bytes that saves.
 fn elide(effect: &mut Effect) -> Result<usize> {
-    let Effect::Item { previous: Some(previous), .. } = effect else { return Ok(0) };
+    let Some((_, previous)) = replaced(effect) else { return Ok(0) };
     let whole = std::mem::replace(previous, without_content(previous)?);
     Ok(whole.len() - previous.len())
 }
@@ -73,7 +86,7 @@ pub fn fill(
     let effects = batch.commits.iter_mut().flat_map(|commit| &mut commit.effects);
     for (index, effect) in (0..).zip(effects) {
         if elided.next_if_eq(&&index).is_some()
-            && let Effect::Item { key, previous: Some(previous), .. } = effect
+            && let Some((key, previous)) = replaced(effect)
             && let Some(row) = written.remove(key).map_or_else(|| row_before(key), Ok)?
             && without_content(&row).is_ok_and(|header| header == *previous)
         {

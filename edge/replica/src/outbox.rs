@@ -61,6 +61,10 @@ pub struct Queued {
     /// For such a write, the commit that applied it, once the feed or a copy has brought that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub committed_at: Option<Position>,
+    /// The items whose puts and deletes in `write` are not shown. Each has a write that is no older, and
+    /// that the edge has evicted.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub beaten: BTreeSet<Bytes>,
 }
 
 impl Queued {
@@ -216,7 +220,12 @@ impl Outbox {
         if !slot.named_markers.is_empty() {
             self.unchecked.push(entry);
         }
-        let effects = queued.effects(entry, catalog);
+        let mut effects = queued.effects(entry, catalog);
+        if !queued.beaten.is_empty() {
+            let is_beaten =
+                |it: &Effect| matches!(it, Effect::Item { key, .. } if queued.beaten.contains(key));
+            effects = effects.iter().filter(|it| !is_beaten(it)).cloned().collect();
+        }
         self.patches.insert(entry, (write, &queued.via[..]), &effects, catalog);
         self.pending.insert(entry, effects)
     }
@@ -256,6 +265,37 @@ impl Outbox {
             let marked = Queued { committed_at: Some(position), ..queued };
             log.edit(Edit::Put(Table::Outbox.numbered(entry), pack(&marked)));
         }
+    }
+
+    /// Stops showing the puts and deletes that evicted items have beaten, or include. An eviction leaves
+    /// no row that could hide them. Each comes with a timestamp that its item has reached.
+    pub fn hide_beaten(
+        &mut self,
+        evictions: &[(Bytes, Timestamp)],
+        catalog: &Catalog,
+        log: &mut EdgeLog,
+    ) -> Result<()> {
+        let mut beaten = BTreeMap::<u64, BTreeSet<Bytes>>::new();
+        for (key, reached) in evictions {
+            // The cells are in the order of their timestamps, so each entry's latest stays.
+            let mut latest = BTreeMap::new();
+            for ((entry, index), cell) in self.pending.cells_of(key) {
+                if let Some(Effect::Item { .. }) = self.pending.effects_of(entry).get(index) {
+                    latest.insert(entry, cell.timestamp);
+                }
+            }
+            for (entry, _) in latest.into_iter().filter(|(_, stamp)| stamp <= reached) {
+                beaten.entry(entry).or_default().insert(key.clone());
+            }
+        }
+        for (entry, keys) in beaten {
+            // A call's writes get their stamps when the core runs it.
+            if let Ok(mut queued @ Queued { call: None, .. }) = self.read(&*log, entry) {
+                queued.beaten.extend(keys);
+                self.replace(entry, &queued, catalog, log)?;
+            }
+        }
+        Ok(())
     }
 
     /// The newest waiting entry with patches, up to `through`.

@@ -10,7 +10,8 @@
 //!
 //! A range delete names a record, so a member whose grant has a row filter cannot be told of it. Where
 //! there are such members, it is *itemised* if it is small enough: its items are first deleted one by
-//! one, and their previous values say whom each concerns.
+//! one, and their previous values say whom each concerns. Those effects are of a kind that watchers
+//! with no filter pass over, on an edge of any version.
 
 mod spans;
 #[cfg(test)]
@@ -137,7 +138,7 @@ impl<S: Snapshot> Txn<S> {
             if self.bytes > 3 * ITEMISED_BYTES {
                 return Ok(false);
             }
-            self.set_cell_in(Some(ns), key, (Some(&cell), None), Audience::Watchers)?;
+            self.set_cell_in(Some(ns), key, (Some(&cell), None), Audience::Filtered)?;
         }
         Ok(true)
     }

@@ -161,6 +161,7 @@ impl Values {
         let none = Self::Known(SmallVec::new());
         let (row, previous) = match effect {
             Effect::Item { row, previous, .. } => (row, previous),
+            Effect::Member { key, row, previous } if Table::Item.holds(key) => (row, previous),
             Effect::RangeDeleted { .. } => return Self::Unknown,
             Effect::Row { .. } | Effect::Member { .. } => return none,
         };

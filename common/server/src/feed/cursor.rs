@@ -505,6 +505,21 @@ mod tests {
     }
 
     #[test]
+    fn a_users_edge_finishes_no_copy_of_the_members_that_it_claims() {
+        let view = View::without_log(MemorySnapshot::new(), Replica::default());
+        let members = Members::none().with("idp:ann");
+        let due = ReplicationFilter { members, ..ReplicationFilter::default() };
+        for (cursor, only_new_members) in [(vec![], false), (vec![1u8], false), (vec![1], true)] {
+            let target = ReplicationFilter { members: Members::everyone(), ..due.clone() };
+            let cursor = Bytes::from(cursor);
+            let plan = CopyPlan { target, only_new_members, cursor, ..CopyPlan::default() };
+            let follow = Follow { copying: Some((Position::ORIGIN, plan)), ..Follow::default() };
+            let cursor = Cursor::new("idp:ann", follow, due.clone(), false, &view, usize::MAX);
+            assert_eq!((&cursor.filter, &cursor.copy.unwrap().target), (&due, &due));
+        }
+    }
+
+    #[test]
     fn a_fork_is_announced_with_a_new_copy_and_not_after_one_that_is_resumed() {
         let view = View::without_log(MemorySnapshot::new(), Replica::default());
         let (scopes, grant, members) = (Scopes::all(), Grant::everything(), Members::everyone());

@@ -57,6 +57,12 @@ fn interest_of(filter: &ReplicationFilter) -> Interest {
     let ReplicationFilter { scopes, filtered, grant, members } = filter;
     let mut interest = Interest::new(scopes.clone());
     filtered.iter().for_each(|part| interest.add_filtered(part));
+    if !filtered.is_empty() && filter.serves_others() {
+        // Its clients may patch any item that its grant lets it read, and it needs those markers.
+        let granted = grant.readable().intersection(&filtered.bounds().into()).filtered;
+        let wider = granted.iter().filter(|part| filtered.iter().all(|own| own != *part));
+        wider.for_each(|part| interest.add_filtered(part));
+    }
     interest.add_patches_by(members);
     interest.add_entry(Entry::Cluster);
     interest.add_kind(Entry::Epoch(0));

@@ -2,8 +2,9 @@
 //!
 //! Of a filtered scope, an edge holds the items that match, and nothing that would tell it of any
 //! other: no tombstone, no range delete and no index entry. An item that stops matching is *evicted*,
-//! by an effect that has only its key, so the edge cannot tell that from a delete. The edge itself adds
-//! the previous row and the index entries, from the rows that it has.
+//! by an effect that has only its key. If it was deleted, the tombstone stands in for the previous row,
+//! so that the edge can tell which of its queued writes have lost. The edge itself adds the real
+//! previous row and the index entries, from the rows that it has.
 //!
 //! Whether the edge held an item follows from the previous row in the log. Where the log lacks that,
 //! it matters whether the record is *open*: inside the edge's grant whatever its values, so that the
@@ -209,13 +210,14 @@ pub(super) struct Chooser<'a> {
     message: Message<'a>,
     /// The last effect was the marker of an itemised range delete.
     is_itemised: bool,
-    /// Each commit's records of which an item has been sent, without the table.
-    sent: BTreeSet<(u64, Vec<u8>)>,
+    /// Each commit's records whose patch markers the edge is due, without the table: those with an item
+    /// that has been sent, or that a client could have patched through the edge.
+    known: BTreeSet<(u64, Vec<u8>)>,
 }
 
 impl<'a> Chooser<'a> {
     pub fn new(message: Message<'a>) -> Self {
-        Self { message, is_itemised: false, sent: BTreeSet::new() }
+        Self { message, is_itemised: false, known: BTreeSet::new() }
     }
 
     /// Whether a marker may be of a patch in the edge's outbox, and tells it of no record that it may not
@@ -241,7 +243,7 @@ impl<'a> Chooser<'a> {
         if keys::patch_marked_by(effect.key).is_some() {
             // The edge would not hear of the removal of a marker that it had stored.
             let marker = || Effect::Row { key: Bytes::copy_from_slice(effect.key), row: None };
-            let is_due = self.sent.contains(&place()) || self.may_be_own(effect, ns, &id)?;
+            let is_due = self.known.contains(&place()) || self.may_be_own(effect, ns, &id)?;
             return Ok(if is_due { Choice::Replace(marker()) } else { Choice::Skip });
         }
         let held = match self.message.copy {
@@ -263,18 +265,27 @@ impl<'a> Chooser<'a> {
         };
         let cell = |row: &Option<Bytes>| row.clone().map(Cell::from_bytes).transpose();
         match effect.decode()? {
-            Effect::Item { key, row, previous } => {
-                let sent = |row| Choice::Replace(Effect::Item { key, row, previous: None });
-                let choice = if cell(&row)?.is_some_and(|new| has(&new)) {
+            Effect::Item { key, row, previous } | Effect::Member { key, row, previous } => {
+                let (new, old, filter) = (cell(&row)?, cell(&previous)?, self.message.filter);
+                let granted = Selection { filtered: &filter.grant.read_where, ..target };
+                if filter.serves_others()
+                    && new.iter().chain(&old).any(|it| granted.has(ns, &id, it))
+                {
+                    self.known.insert(place());
+                }
+                let is_delete = new.as_ref().is_some_and(|new| new.content.is_none());
+                let previous = row.clone().filter(|_| is_delete);
+                let sent = |row| Choice::Replace(Effect::Item { key, row, previous });
+                let choice = if new.is_some_and(|new| has(&new)) {
                     sent(row)
                 } else {
-                    match cell(&previous)? {
+                    match old {
                         Some(old) if old.content.is_none() => if_open(sent(None))?,
                         Some(old) if has(&old) => sent(None),
                         _ => return Ok(Choice::Skip),
                     }
                 };
-                self.sent.insert(place());
+                self.known.insert(place());
                 Ok(choice)
             }
             Effect::RangeDeleted { .. } if !is_itemised => if_open(Choice::Keep),

@@ -136,11 +136,10 @@ impl<'a, S: Snapshot> Expander<'a, S> {
     }
 
     fn changes_after(&self, mut position: Position) -> Result<Vec<Undo>> {
-        let (members, mut changes) = (&self.filter.members, Vec::new());
+        let mut changes = Vec::new();
         // An edge that serves nobody is held to its grant of the moment, whatever its own row says,
         // and the later changes will put that row right.
-        let serves_others = members.all != MemberClass::Nobody || members.names.len() > 1;
-        while serves_others && position.seq < self.view.position().seq {
+        while self.filter.serves_others() && position.seq < self.view.position().seq {
             let batch = self.view.log_after(position, limits::PAGE_BYTES)?;
             for commit in &batch.commits {
                 for effect in &commit.effects {

@@ -111,6 +111,10 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                 false if plan.target.rows().contains(&held.rows()) => held.filtered.clone(),
                 false => FilteredScopes::default(),
             };
+            if !held.filtered.is_empty() || !staying_where.is_empty() {
+                // The items that they are shown on may stop being kept current.
+                self.outbox.invalidate_patches();
+            }
             if staying != held.scopes || staying_where != held.filtered {
                 (held.scopes, held.filtered) = (staying, staying_where);
                 self.restart_log(self.replica.position, self.replica.time)?;

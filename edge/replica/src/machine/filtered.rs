@@ -13,7 +13,7 @@ use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::ReplicationFilter;
 use foreshore_model::merge::Cell;
-use foreshore_model::{FilteredScopes, Namespace, Result, Scopes, limits};
+use foreshore_model::{FilteredScopes, Namespace, Result, Scopes, Timestamp, limits};
 use foreshore_state::{
     Catalog, Direction, Entry, Layered, Overlay, Snapshot, Store, Table, fields, replication,
 };
@@ -36,6 +36,20 @@ struct Completion<'a, S> {
 
 fn is_filtered(effect: &Effect, whole: &Scopes) -> bool {
     Table::Item.holds(effect.key()) && !replication::covers(whole, effect.key())
+}
+
+/// The items that a batch evicts, with the timestamps of their previous rows. From the feed, those are
+/// tombstones. Once the batch is completed, they are the rows that the edge had.
+fn evictions_in(batch: &Batch, whole: &Scopes) -> Result<Vec<(Bytes, Timestamp)>> {
+    let mut evictions = Vec::new();
+    for effect in batch.effects() {
+        if let Effect::Item { key, row: None, previous: Some(previous) } = effect
+            && is_filtered(effect, whole)
+        {
+            evictions.push((key.clone(), Cell::from_bytes(previous.clone())?.timestamp));
+        }
+    }
+    Ok(evictions)
 }
 
 /// None if that would add more than one commit may hold.
@@ -174,16 +188,20 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             };
         }
         let catalog = self.replica.catalog.clone();
+        let mut evictions = evictions_in(&batch, &rows.whole)?;
         let Some(batch) = complete(batch, (&rows.whole, &catalog), self.snapshot())? else {
             return self.give_up_filtered();
         };
+        evictions.extend(evictions_in(&batch, &rows.whole)?);
         if !changes_layout(&batch, &rows.filtered, &catalog)? {
-            return self.apply(&batch.to_bytes());
+            self.apply(&batch.to_bytes())?;
+            return self.note_evictions(&evictions);
         }
         // So that a start after a crash does what is left.
         self.sync_and_flush()?;
         self.state.rewrite(Vec::new(), |meta| meta.has_all_entries = false)?;
         self.apply(&batch.to_bytes())?;
+        self.note_evictions(&evictions)?;
         // No view may be published meanwhile, since an index that it names could lack entries.
         self.salvaging(Self::retire)?;
         self.log.sync()?;

@@ -5,9 +5,10 @@
 //! outbox, with any rejected part moved to the rejected list, where it stays until it is dismissed
 //! or retried.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use bytes::Bytes;
 use foreshore_engine::{IdempotencyKey, Quota, StoredOutcome, assign_stamps, prepare_to_queue};
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::{Decode, Encode};
@@ -42,6 +43,7 @@ fn entry_by(
         cause: None,
         id: None,
         committed_at: None,
+        beaten: BTreeSet::new(),
     }
 }
 
@@ -158,9 +160,19 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         &mut self.last_stamp
     }
 
+    /// Does for evicted items what their rows would: hides the queued writes that lose to them, and has
+    /// new writes win. Each comes with a timestamp that it has reached.
+    pub(super) fn note_evictions(&mut self, evictions: &[(Bytes, Timestamp)]) -> Result<()> {
+        let most = self.time.now + STAMP_LEAD;
+        let stamps = evictions.iter().map(|(_, stamp)| *stamp).filter(|stamp| *stamp <= most);
+        self.last_stamp = stamps.fold(self.last_stamp, Ord::max);
+        self.outbox.hide_beaten(evictions, &self.replica.catalog, &mut self.log)
+    }
+
     fn push(&mut self, mut queued: Queued) -> Result<u64> {
         // A new patch is applied to the last result, which must not lack any earlier entry.
         self.refresh_patches();
+        queued.beaten.clear();
         queued.incarnations.clear();
         for name in queued.write.ops.iter().map(Op::ns) {
             if !queued.incarnations.contains_key(name)
@@ -214,6 +226,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                 origin.at = *clock;
             }
             queued.write.stamps = assign_stamps(&view.reader(now), &queued.write, clock)?;
+            queued.beaten.clear();
             self.outbox.replace(entry, &queued, &self.replica.catalog, &mut self.log)?;
             view.pending.insert(entry, self.outbox.pending().effects_of(entry).into())?;
         }

@@ -3,6 +3,7 @@
 
 mod coverage;
 mod damage;
+mod evictions;
 mod patches;
 mod row_cache;
 

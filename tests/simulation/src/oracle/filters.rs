@@ -25,7 +25,7 @@ pub(super) fn admits(filtered: &FilteredScopes, key: &[u8], row: &Bytes) -> bool
 
 impl Oracle {
     /// Whether the holder of these filters may be sent something of `key` at `position`. `rows` are what
-    /// came with it. With none, the item must match there, or have matched until that commit.
+    /// came with it. With no value, the item must match there, or have matched until that commit.
     pub(super) fn may_be_sent(
         &self,
         filtered: &FilteredScopes,
@@ -36,11 +36,16 @@ impl Oracle {
         if keys::patch_marked_by(key).is_some() {
             let Scoped { ns, id, .. } = Scoped::parse(key).unwrap();
             return filtered.reaches(ns, &id);
-        } else if !rows.is_empty() {
+        } else if rows.iter().any(|row| Cell::from_bytes(row.clone()).unwrap().content.is_some()) {
             return rows.iter().all(|row| admits(filtered, key, row));
         }
         let replaced = state.effects.iter().filter_map(|effect| match effect {
-            Effect::Item { key: written, previous, .. } if written[..] == *key => previous.clone(),
+            Effect::Item { key: written, previous, .. }
+            | Effect::Member { key: written, previous, .. }
+                if written[..] == *key =>
+            {
+                previous.clone()
+            }
             _ => None,
         });
         replaced.chain(state.rows.get(key).unwrap()).any(|row| admits(filtered, key, &row))

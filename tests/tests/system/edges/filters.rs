@@ -82,6 +82,40 @@ async fn items_move_in_and_out_with_their_commit_and_the_edge_learns_nothing_of_
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn only_a_watcher_under_a_filter_hears_of_a_range_delete_item_by_item() {
+    let cluster = cluster(&[]).await;
+    let admin = &cluster.admin;
+    // The relay is sent values of this size without their content, and fills that in.
+    let text = "x".repeat(1 << 10);
+    for (key, owner) in [("hers", "ann"), ("his", "bob")] {
+        admin.write(Put::new("notes", "thread", note(owner, &text)).key(key)).await.unwrap();
+    }
+    let ann = cluster.client("ann", reading(&[ANNS]), None).await;
+    let (relay, whole) = synced_edge(&cluster, "relay", Grant::everything(), &[]).await;
+    let args = ["--upstream", &relay.address.to_string()];
+    let (_edge, filtered) = synced_edge(&cluster, "edge", reading(&[ANNS]), &args).await;
+    let mut watches = Vec::new();
+    for (db, is_filtered) in [(admin, false), (&whole, false), (&ann, true), (&filtered, true)] {
+        watches.push((db.watch(Watch::new(notes())).await.unwrap(), is_filtered));
+    }
+
+    admin.write(DeleteRange::record("notes", "thread")).await.unwrap();
+    for (mut events, is_filtered) in watches {
+        let changes = loop {
+            let event = timeout(WAIT_LIMIT, events.try_next()).await.unwrap().unwrap();
+            if let Event::Commit(commit) = event.unwrap() {
+                break commit.changes;
+            }
+        };
+        match &changes[..] {
+            [Change::Delete { key, .. }] if is_filtered => assert_eq!(key, "hers"),
+            [Change::DeleteRange { .. }] if !is_filtered => {}
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn under_its_own_filter_an_edge_answers_only_what_it_holds_all_of() {
     let mut cluster = cluster(&[]).await;
     let admin = cluster.admin.clone();

@@ -1,8 +1,10 @@
-//! What a copy under a filter reads, and what it tells the edge.
+//! What a copy under a filter reads, and what it and a feed tell the edge.
 
 use foreshore_model::codec::Encode;
-use foreshore_model::feed::CopyPlan;
-use foreshore_model::{FieldIndex, FieldPath, Format, Grant, Mode, Version};
+use foreshore_model::commit::{Batch, Commit};
+use foreshore_model::feed::{CopyPlan, FeedEvent, Members};
+use foreshore_model::splice::Outline;
+use foreshore_model::{FieldIndex, FieldPath, Format, Grant, Mode, Position, Priority, Version};
 
 use super::*;
 use crate::conformance::MemorySnapshot;
@@ -55,6 +57,34 @@ fn chunks(view: &View<MemorySnapshot>) -> usize {
 fn a_copy_reads_only_what_an_index_lists_and_without_one_its_cursor_names_no_other_item() {
     let [indexed, scanned] = [true, false].map(|is_indexed| chunks(&view(is_indexed)));
     assert!(indexed <= 2 && scanned >= 4, "{indexed} and {scanned} chunks");
+}
+
+#[test]
+fn an_edge_gets_the_marker_of_a_clients_patch_of_any_item_in_its_grant() {
+    let (ns, scope) = (Namespace::new("n", Mode::Serial, Format::Json, 1), Scope::new("n", ""));
+    let grant = Grant::default().read_where(scope.clone(), "shop = 7");
+    let wanted = Rows::new(Scopes::default(), [FilteredScope::new(scope, "open = true")]);
+    let members = Members::none().with("edge").with("till");
+    let filter = ReplicationFilter { members, ..granted(&wanted, &grant) };
+    let view = View::without_log(MemorySnapshot::new(), Replica::default());
+    for (value, is_sent) in [(r#"{"shop":7}"#, true), (r#"{"shop":8}"#, false)] {
+        let content = Some(Content { value: Value::Inline(value.into()), vector: None });
+        let deleted = Cell::deleted(Timestamp::MIN, Version::default());
+        let row = Some(Cell { content, expires_at: Timestamp::MAX, ..deleted }.to_bytes());
+        let effects = vec![
+            Effect::Item { key: keys::item(&ns, "a", b""), row, previous: None },
+            Effect::Row { key: keys::patch_marker(&ns, "a", 1), row: None },
+        ];
+        let (position, time) = (Position { seq: 1, ..Position::ORIGIN }, Timestamp::MIN);
+        let (author, priority) = ("till".into(), Priority::Foreground);
+        let mut batch = Batch::starting(Position::ORIGIN, time);
+        batch.push(Commit { position, time, author, priority, effects });
+        let outline = Outline::new(vec![batch.to_bytes()], batch.after).unwrap();
+        let message = Message { edge: "edge", filter: &filter, copy: None, max_previous: 0 };
+        let sent = message.splice(&view, &Vec::from_iter(outline.effects()), &batch).unwrap();
+        batch.commits[0].effects.remove(0);
+        assert_eq!(sent, is_sent.then(|| FeedEvent::Batch(batch.to_bytes())), "{value}");
+    }
 }
 
 #[test]
