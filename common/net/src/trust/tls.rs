@@ -9,11 +9,13 @@ use std::time::Duration;
 use foreshore_model::{Error, Result};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{Resumption, WantsClientCert, WebPkiServerVerifier};
+use rustls::client::{
+    Resumption, WantsClientCert, verify_server_cert_signed_by_trust_anchor, verify_server_name,
+};
 use rustls::crypto::{CryptoProvider, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::version::TLS13;
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, PeerIncompatible, RootCertStore,
@@ -153,16 +155,18 @@ impl ServerCertVerifier for PinnedAuthority {
         server: &CertificateDer<'_>,
         others: &[CertificateDer<'_>],
         name: &ServerName<'_>,
-        ocsp: &[u8],
+        _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let ca = find_authority(others, self.authority).ok_or(CertificateError::UnknownIssuer)?;
         let is_own = self.own_key.is_some_and(|own| certificate::fingerprint(server) == Ok(own));
         let now = if is_own { ALWAYS_VALID } else { now };
-        WebPkiServerVerifier::builder_with_provider(roots(ca)?, self.provider.clone())
-            .build()
-            .map_err(|_| CertificateError::UnknownIssuer)?
-            .verify_server_cert(server, &[], name, ocsp, now)
+        // rustls's own verifier does just this, and also links a parser of revocation lists.
+        let (roots, server) = (roots(ca)?, ParsedCertificate::try_from(server)?);
+        let algorithms = self.provider.signature_verification_algorithms.all;
+        verify_server_cert_signed_by_trust_anchor(&server, &roots, &[], now, algorithms)?;
+        verify_server_name(&server, name)?;
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
