@@ -64,6 +64,12 @@ pub struct Queued {
 }
 
 impl Queued {
+    /// Neither generic nor inlined, or each crate that reads entries would have its own decoder.
+    #[inline(never)]
+    fn from_row(row: &[u8]) -> Result<Self> {
+        unpack(row)
+    }
+
     /// Gives a write with patches a new id, as a request that the core has never seen.
     pub(crate) fn identify(&mut self, created: Timestamp, random: impl FnOnce() -> u64) {
         let needs_id = self.call.is_none() && self.write.has_patches();
@@ -109,7 +115,7 @@ pub fn rows_after(
 ) -> impl Iterator<Item = Result<(u64, Queued)>> {
     let rows = snapshot
         .scan(table.numbered(after.saturating_add(1))..table.range().end, Direction::Forward);
-    rows.map(|row| row.and_then(|(key, row)| Ok((number_in(&key)?, unpack(&row)?))))
+    rows.map(|row| row.and_then(|(key, row)| Ok((number_in(&key)?, Queued::from_row(&row)?))))
 }
 
 fn weight(decision: &Decision) -> usize {
@@ -329,7 +335,8 @@ impl Outbox {
     pub fn read(&self, snapshot: &impl Snapshot, entry: u64) -> Result<Queued> {
         let table = if self.is_waiting(entry) { Table::Outbox } else { Table::Rejected };
         let row = snapshot.get(&table.numbered(entry))?;
-        unpack(&row.ok_or_else(|| Error::internal(format!("outbox entry {entry} is missing")))?)
+        let row = row.ok_or_else(|| Error::internal(format!("outbox entry {entry} is missing")))?;
+        Queued::from_row(&row)
     }
 
     pub fn push(
