@@ -244,7 +244,19 @@ impl Edge {
         is_fresh.then(|| self.view().search(search).ok())?
     }
 
-    /// Answers a request from the host application, which has the edge's own grant.
+    /// Has [`Edge::request`] take aggregates. A program links their code only if it calls this, or
+    /// listens.
+    pub fn enable_aggregates(&self) {
+        self.service.enable_aggregates();
+    }
+
+    /// As [`Edge::enable_aggregates`], for searches.
+    pub fn enable_searches(&self) {
+        self.service.enable_searches();
+    }
+
+    /// Answers a request from the host application, which has the edge's own grant. Aggregates and
+    /// searches must have been enabled.
     pub fn request(
         &self,
         request: Request,

@@ -73,6 +73,8 @@ impl Server {
         bytes_in_flight: u64,
         connection_bytes: u64,
     ) -> Self {
+        service.enable_aggregates();
+        service.enable_searches();
         let stream_window = listener.limit_stream_window(Pool::stream_window(bytes_in_flight));
         let pool = Pool::beside_windows(bytes_in_flight, stream_window);
         let (listener, tasks) = (Arc::new(listener), Tasks::default());

@@ -58,6 +58,16 @@ impl<N: Node> Service<N> {
         Arc::new(Self { node, feeds, open_feeds: OpenFeeds::default(), meters, reads, buffer })
     }
 
+    /// Has [`Service::answer`] take aggregates. A program that never calls this links none of them.
+    pub fn enable_aggregates(&self) {
+        self.reads.enable_aggregates();
+    }
+
+    /// As [`Service::enable_aggregates`], for searches.
+    pub fn enable_searches(&self) {
+        self.reads.enable_searches();
+    }
+
     /// Answers any request that has one reply.
     #[inline(never)]
     pub fn answer<'a>(
@@ -270,8 +280,8 @@ impl<N: Node> Service<N> {
         cx.caller.authorise(request.rules().access, identity)?;
         match request {
             Request::Write(write) => self.buffer_or_write(write, cx).await,
+            Request::Search(search) => self.reads.search(search, cx).await,
             // Boxed, or every request would move futures of their size.
-            Request::Search(search) => boxed(self.reads.search(search, cx)).await,
             Request::Indexes => boxed(self.reads.index_statuses(cx)).await,
             Request::Status => boxed(self.status(cx)).await,
             Request::Introduce { name, key, is_edge } => {

@@ -264,6 +264,10 @@ impl Db {
     /// group of it.
     pub async fn aggregate(&self, aggregate: Aggregate) -> Result<Aggregated> {
         aggregate.validate()?;
+        #[cfg(feature = "edge")]
+        if let Some(edge) = self.shared.edge.get() {
+            edge.enable_aggregates();
+        }
         let done = self.send(requests::Aggregate(aggregate.into())).await?;
         match done.skipped {
             0 => Ok(done),

@@ -16,6 +16,10 @@ impl Db {
     /// [`LocalView::search`](crate::LocalView::search) does the same without leaving the thread.
     pub async fn search(&self, search: Search) -> Result<Found> {
         search.validate()?;
+        #[cfg(feature = "edge")]
+        if let Some(edge) = self.shared.edge.get() {
+            edge.enable_searches();
+        }
         let mut fetched = HashMap::new();
         for _ in 0..ATTEMPTS {
             let request = requests::Search(Box::new(search.clone()));

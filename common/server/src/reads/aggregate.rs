@@ -15,7 +15,7 @@ fn too_slow() -> Error {
 }
 
 impl<N: Node> Reads<N> {
-    pub(crate) async fn aggregate(
+    pub(super) async fn run_aggregate(
         &self,
         view: Arc<View<N::Snapshot>>,
         asked: Aggregate,

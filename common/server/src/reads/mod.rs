@@ -10,12 +10,13 @@ pub(crate) mod get;
 pub(crate) mod live_query;
 pub(crate) mod live_subscription;
 pub(crate) mod live_watch;
+mod optional;
 pub(crate) mod ordered;
 mod search;
 pub(crate) mod snapshot;
 pub(crate) mod watch;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use foreshore_model::{Error, Get, Grant, Query, Result, Scope};
@@ -27,6 +28,7 @@ use tokio::time::{Instant, timeout_at};
 use self::freshness::{after_pending_writes, fresh_view, knows_namespace, upstream_error};
 use self::get::get_item;
 use self::live_query::LiveBudget;
+use self::optional::{RunAggregate, RunSearch};
 use crate::node::boxed;
 use crate::{Node, RequestContext, blocking, forward};
 
@@ -38,7 +40,7 @@ const SCAN_SLICE: Duration = Duration::from_millis(50);
 const LOOKUP_TIME: Duration = Duration::from_secs(1);
 
 /// Answers a node's reads, and limits how many of the costly ones run at once.
-pub(crate) struct Reads<N> {
+pub(crate) struct Reads<N: Node> {
     node: Arc<N>,
     scans: Arc<Semaphore>,
     /// For aggregates with groups, which keep their memory from one slice to the next.
@@ -48,6 +50,8 @@ pub(crate) struct Reads<N> {
     /// For watches that are behind. They get half the processors, and read a page each in rotation.
     watches: Arc<Semaphore>,
     live_budget: LiveBudget,
+    aggregate: OnceLock<RunAggregate<N>>,
+    search: OnceLock<RunSearch<N>>,
 }
 
 impl<N: Node> Reads<N> {
@@ -58,7 +62,8 @@ impl<N: Node> Reads<N> {
             .map(|it| Arc::new(Semaphore::new(it)));
         let (groupings, live_budget) =
             (Semaphore::new(CONCURRENT_SCANS), LiveBudget::new(live_bytes));
-        Self { node, scans, groupings, searches, watches, live_budget }
+        let (aggregate, search) = (OnceLock::new(), OnceLock::new());
+        Self { node, scans, groupings, searches, watches, live_budget, aggregate, search }
     }
 
     pub(crate) async fn read(&self, mut request: Request, cx: RequestContext) -> Result<Reply> {
@@ -89,7 +94,7 @@ impl<N: Node> Reads<N> {
             }
             Request::Query(query) => return self.page(view, query, &cx).await,
             Request::Aggregate(asked) => {
-                Reply::Aggregated(boxed(self.aggregate(view, *asked, &cx)).await?)
+                Reply::Aggregated(self.aggregate(view, *asked, &cx).await?)
             }
             Request::GetChunk(ChunkId { ns, id, upload, index }) => {
                 let upload = keys::upload(&keys::item(catalog.namespace(&ns)?, &id, &[]), upload);

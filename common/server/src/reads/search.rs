@@ -13,7 +13,11 @@ use crate::{Node, RequestContext, blocking};
 const CONTENT_BYTES: usize = 4 << 20;
 
 impl<N: Node> Reads<N> {
-    pub(crate) async fn search(&self, search: Box<Search>, cx: RequestContext) -> Result<Reply> {
+    pub(super) async fn run_search(
+        &self,
+        search: Box<Search>,
+        cx: RequestContext,
+    ) -> Result<Reply> {
         let scopes = SearchRun::<N::Snapshot>::scopes(&search, &cx.caller.member.grant)?;
         let is_fresh = fresh_view(&*self.node, None, &cx).await?.is_some();
         let permit = timeout_at(cx.deadline, self.searches.clone().acquire_owned()).await;
