@@ -58,9 +58,10 @@ pub struct Queued {
     /// For a write with patches, the id by which the core recognises a repeat.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<RequestId>,
-    /// For such a write, the commit that applied it, once the feed or a copy has brought that.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub committed_at: Option<Position>,
+    /// For such a write, the commit that applied it, once the feed or a copy has brought that. After
+    /// a restore there is another, and the first still counts until a copy has replaced its history.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub committed_at: Vec<Position>,
 }
 
 impl Queued {
@@ -74,7 +75,7 @@ impl Queued {
     pub(crate) fn identify(&mut self, created: Timestamp, random: impl FnOnce() -> u64) {
         let needs_id = self.call.is_none() && self.write.has_patches();
         self.id = needs_id.then(|| RequestId::Queued { created, nonce: random() });
-        self.committed_at = None;
+        self.committed_at.clear();
     }
 
     fn nonce(&self) -> Option<u64> {
@@ -138,14 +139,14 @@ struct Slot {
     nonce: Option<u64>,
     /// The markers that any attempt at its patches leaves, if its author has named the request.
     named_markers: Vec<Bytes>,
-    committed_at: Option<Position>,
+    committed_at: Vec<Position>,
 }
 
 impl Slot {
     /// Whether `replica` is known to have the entry's commit.
     fn is_committed_in(&self, replica: &Replica) -> bool {
         let decided = self.decision.as_deref().and_then(|it| it.as_ref().ok());
-        let mut positions = self.committed_at.into_iter().chain(decided.map(Decided::position));
+        let mut positions = self.committed_at.iter().copied().chain(decided.map(Decided::position));
         positions.any(|position| replica.has_reached(position))
     }
 }
@@ -209,7 +210,7 @@ impl Outbox {
     fn show(&mut self, entry: u64, queued: &Queued, catalog: &Catalog) -> Result<()> {
         let slot = self.waiting.entry(entry).or_default();
         (slot.bytes, slot.latest_own_stamp) = (queued.weight(), queued.latest_own_stamp());
-        (slot.nonce, slot.committed_at) = (queued.nonce(), queued.committed_at);
+        (slot.nonce, slot.committed_at) = (queued.nonce(), queued.committed_at.clone());
         self.by_nonce.extend(slot.nonce.map(|nonce| (nonce, entry)));
         let Queued { author, write, .. } = queued;
         for marker in slot.named_markers.drain(..) {
@@ -253,13 +254,15 @@ impl Outbox {
 
     fn mark_committed(&mut self, entry: u64, position: Position, log: &mut EdgeLog) {
         let Some(slot) = self.waiting.get_mut(&entry) else { return };
-        if slot.committed_at.replace(position) == Some(position) {
+        if slot.committed_at.contains(&position) {
             return;
         }
+        slot.committed_at.push(position);
+        let committed_at = slot.committed_at.clone();
         self.patches.note_committed(entry, self.pending.effects_of(entry));
         // A row that cannot be read is dealt with as damage, and must not hold up the feed.
         if let Ok(queued) = self.read(&*log, entry) {
-            let marked = Queued { committed_at: Some(position), ..queued };
+            let marked = Queued { committed_at, ..queued };
             log.edit(Edit::Put(Table::Outbox.numbered(entry), pack(&marked)));
         }
     }
@@ -299,7 +302,7 @@ impl Outbox {
             if let Some(slot) = waiting.get_mut(&entry)
                 && slot.named_markers.iter().any(is_stored)
             {
-                slot.committed_at = Some(view.position());
+                slot.committed_at.push(view.position());
                 patches.note_committed(entry, pending.effects_of(entry));
             }
         }

@@ -41,7 +41,7 @@ fn entry_by(
         incarnations: BTreeMap::new(),
         cause: None,
         id: None,
-        committed_at: None,
+        committed_at: Vec::new(),
     }
 }
 

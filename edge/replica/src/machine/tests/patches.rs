@@ -3,7 +3,8 @@
 use foreshore_engine::{Watcher, named_marker};
 use foreshore_model::merge::{Cell, Content};
 use foreshore_model::{
-    Change, Decided, Delete, ErrorKind, Event, Outcome, Patch, Receipt, Value, Version, Watch,
+    Change, Decided, Delete, Epoch, ErrorKind, Event, Outcome, Patch, Receipt, Value, Version,
+    Watch,
 };
 use foreshore_state::keys;
 
@@ -222,6 +223,21 @@ fn a_copy_waits_for_the_patches_that_it_may_include_and_each_then_shows_once_acr
         rig.replica.feed(FeedEvent::Chunk { position, time, rows, until: None }).unwrap();
         assert_eq!(rig.shown(), r#"{"n":17}"#);
         assert_eq!(rig.restarted().shown(), r#"{"n":17}"#);
+    }
+}
+
+#[test]
+fn a_patch_that_two_histories_have_applied_shows_once_until_the_copy_replaces_the_first() {
+    for mode in MODES {
+        let mut rig = Rig::new(mode);
+        rig.enqueue(add(1)).unwrap();
+        rig.commit(Some(r#"{"n":11}"#), Some(1));
+        // As before a copy's last chunk, which the restart then prevents.
+        let restored = Position { epoch: Epoch(9), seq: 2 };
+        rig.replica.record_decisions(vec![(1, applied_at(restored))]);
+        rig.replica.outbox.store_patch_decisions(&mut rig.replica.log);
+        rig.replica.sync().unwrap();
+        assert_eq!(rig.restarted().shown(), r#"{"n":11}"#);
     }
 }
 
