@@ -42,7 +42,7 @@ fn entry_by(
         incarnations: BTreeMap::new(),
         cause: None,
         id: None,
-        committed_at: None,
+        committed_at: Vec::new(),
         beaten: BTreeSet::new(),
     }
 }
