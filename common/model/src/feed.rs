@@ -139,7 +139,7 @@ pub enum FeedEvent {
         quiet: Option<Quiet>,
     },
     /// Begins a copy, in place of any unfinished one. The next batch extends `position`.
-    Copy { position: Position, plan: CopyPlan, expected_bytes: u64, forked: bool },
+    Copy { position: Position, plan: Box<CopyPlan>, expected_bytes: u64, forked: bool },
     /// The encoded rows from the copy's cursor up to `until`, or to the end, read at `position`.
     Chunk { position: Position, time: Timestamp, rows: Bytes, until: Option<Bytes> },
 }

@@ -312,7 +312,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             }
             FeedEvent::Copy { position, plan, expected_bytes, forked } => self.begin_copy(
                 position,
-                plan,
+                *plan,
                 CopyStatus { expected_bytes, ..CopyStatus::default() },
                 forked,
             ),

@@ -211,7 +211,12 @@ fn replies() -> Vec<Vec<u8>> {
         Reply::Namespaces(vec![samples::stock()].into()),
         Reply::Event(Event::State(vec![item])),
         Reply::Feed(FeedEvent::Batch(samples::batches()[0].to_bytes())),
-        Reply::Feed(FeedEvent::Copy { position, plan: plan(), expected_bytes: 9, forked: false }),
+        Reply::Feed(FeedEvent::Copy {
+            position,
+            plan: Box::new(plan()),
+            expected_bytes: 9,
+            forked: false,
+        }),
     ];
     replies.map(|reply| packed(&ReplyFrame { id: 1, reply })).into()
 }

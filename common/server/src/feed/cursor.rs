@@ -237,6 +237,7 @@ impl Cursor {
         {
             let expected_bytes = estimate(&replication::still_to_copy(&plan, catalog));
             let (position, forked) = (self.sent, mem::take(&mut self.forked));
+            let plan = Box::new(plan);
             self.send(Outgoing::Own(FeedEvent::Copy { position, plan, expected_bytes, forked }));
         }
     }

@@ -259,7 +259,9 @@ fn begin_with_members(
         ..CopyPlan::default()
     };
     let position = Position::ORIGIN;
-    replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
+    replica
+        .feed(FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false })
+        .unwrap();
 }
 
 fn finish(replica: &mut TestReplica, rows: Vec<Row>) {

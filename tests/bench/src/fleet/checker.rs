@@ -57,7 +57,7 @@ impl Checker {
             }
             FeedEvent::Copy { position, plan, forked, .. } => {
                 require(!forked, || "it was told that the core has lost history".into())?;
-                self.begin_copy(position, plan)
+                self.begin_copy(position, *plan)
             }
             FeedEvent::Chunk { position, rows, until, .. } => {
                 self.take_chunk(position, &rows, until)

@@ -300,7 +300,7 @@ async fn a_users_edge_is_sent_no_issuer_and_no_member_whatever_copy_it_resumes()
 
     // Its true scopes and grant, at the start of the catalog.
     (plan.target.members, plan.cursor) = (Members::everyone(), vec![1].into());
-    let resume = follow(None, Some((position, plan))).request;
+    let resume = follow(None, Some((position, *plan))).request;
     let answer = Answer::to(&line, &resume, Context::default()).await;
     assert!(answer.holds("member/idp:ann"), "{:?}", answer.refusal);
     assert!(!answer.holds("canary-member") && !answer.holds("issuer/"));

@@ -30,7 +30,9 @@ fn plan_for(grant: Grant) -> CopyPlan {
 
 fn announce(replica: &mut TestReplica, plan: CopyPlan) {
     let position = replica.replica.position;
-    replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
+    replica
+        .feed(FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false })
+        .unwrap();
 }
 
 fn send(replica: &mut TestReplica, rows: Vec<Row>, until: Option<Bytes>) {

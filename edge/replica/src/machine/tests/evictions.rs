@@ -24,7 +24,9 @@ fn holding(storage: &Memory, stamp: Timestamp) -> TestReplica {
     let grant = Grant::default().read_where(Scope::new("notes", ""), "owner = 'ann'");
     let target = replication::granted(&Scopes::all().into(), &grant);
     let (position, plan) = (Position::ORIGIN, CopyPlan { target, ..CopyPlan::default() });
-    replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
+    replica
+        .feed(FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false })
+        .unwrap();
     finish(&mut replica, vec![(Entry::Namespace("notes").key(), Entry::encode(&notes()))]);
     let content = Some(Content { value: Value::Inline(note("stored").into()), vector: None });
     let cell = Cell { content, expires_at: Timestamp::MAX, ..tombstone(stamp) };

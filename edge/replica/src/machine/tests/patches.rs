@@ -241,7 +241,8 @@ fn a_copy_waits_for_the_patches_that_it_may_include_and_each_then_shows_once_acr
             cursor,
             ..CopyPlan::default()
         };
-        let copy = FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false };
+        let copy =
+            FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false };
         rig.replica.feed(copy).unwrap();
         rig.enqueue(add(4)).unwrap();
         assert_eq!(rig.replica.patch_before_copy(2), Ok(Some(2)));
@@ -294,7 +295,9 @@ fn a_copy_of_members_does_not_wait_for_patches() {
         cursor: Bytes::new(),
         ..CopyPlan::default()
     };
-    rig.replica.feed(FeedEvent::Copy { position, plan, expected_bytes: 0, forked: false }).unwrap();
+    rig.replica
+        .feed(FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false })
+        .unwrap();
     assert_eq!(rig.replica.patch_before_copy(1), Ok(None));
 }
 
