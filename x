@@ -49,6 +49,19 @@ use_rustup() {
         fail "$(printf 'install micromamba, which brings everything, or else:'; printf '\n  - %s' "${lacks[@]}")"
 }
 
+# ring and zstd are partly C, and of C compilers only clang builds for a browser.
+use_wasm_clang() {
+    local bin=
+    if [ -n "$conda" ]; then
+        conda_env clang clang llvm-tools
+        bin=$cache/clang/bin/
+    fi
+    export CC_wasm32_unknown_unknown=${CC_wasm32_unknown_unknown:-${bin}clang}
+    export AR_wasm32_unknown_unknown=${AR_wasm32_unknown_unknown:-${bin}llvm-ar}
+    hash "$CC_wasm32_unknown_unknown" "$AR_wasm32_unknown_unknown" 2>/dev/null ||
+        fail "install micromamba, or else clang and llvm-ar (Debian: clang, llvm)"
+}
+
 # build_plugins FOLDER [PLUGIN]...: the first-party plugins and those named, with the command in FOLDER.
 build_plugins() {
     local plugin

@@ -8,7 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use foreshore_edge_replica::Background;
 use foreshore_model::{Error, Result, Timestamp};
@@ -68,11 +68,11 @@ pub(crate) struct Native;
 
 impl Platform for Native {
     fn wall_clock(&self) -> Timestamp {
-        SystemTime::now().into()
+        foreshore_runtime::wall_clock()
     }
 
     fn steady_clock(&self) -> Duration {
-        foreshore_server::steady_clock()
+        foreshore_runtime::steady_clock()
     }
 
     fn random(&self) -> u64 {

@@ -17,7 +17,6 @@ mod ids;
 mod listener;
 mod liveness;
 mod reports;
-mod task;
 mod transport;
 mod trust;
 mod user;
@@ -27,11 +26,11 @@ pub use client::{Channel, Client, Principal, Roaming, Sent, Session, Subscriptio
 pub use closing::close_with;
 pub use dial::Sockets;
 pub use folder::{listen, lock_folder, try_lock_folder};
+pub use foreshore_runtime::spawn;
 pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME, decode_request};
 pub use listener::{Accepted, Arrival, Handshake, Listener};
 pub use liveness::{Watchdog, WatchdogPause};
 pub use reports::ReportSchedule;
-pub use task::spawn;
 pub use trust::{
     Authority, ClusterUrl, Peer, Profile, SigningKey, Ticket, Token, crypto_provider,
     key_fingerprint, secret_hash,

@@ -10,9 +10,8 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::background::in_background;
 use crate::dispatch::{Interest, Next};
-use crate::{Node, blocking};
+use crate::{Node, blocking, in_background};
 
 /// Commits are taken in a few at a time. A search reads the rest from the log by itself.
 const BATCH_DELAY: Duration = Duration::from_millis(2);

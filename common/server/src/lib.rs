@@ -11,7 +11,6 @@
 //! 5. The [`Dispatcher`] reads the log once for all watches and feeds, and wakes those that it touches.
 
 mod admission;
-mod background;
 mod buffer;
 mod call_limiter;
 mod caller;
@@ -35,13 +34,11 @@ mod run;
 mod server;
 mod service;
 mod slots;
-mod steady_clock;
 mod token_expiry;
 mod users;
 mod views;
 
 pub use admission::{Admitted, ConnectionBudget, Lane, Pool, request_cost};
-pub use background::{in_background, lower_thread_priority, processors};
 pub use call_limiter::CallLimiter;
 pub use caller::{Caller, Forwarded, Identity};
 pub use connection::{STALL_LIMIT, time_to_arrive};
@@ -54,6 +51,9 @@ pub use feed::{
     Cadence, Feed, FeedCounts, Follower, Outgoing, Room, Standing, Turn, Wait, has_forked,
     quiet_among, take_turns,
 };
+pub use foreshore_runtime::{in_background, processors};
+#[cfg(not(target_arch = "wasm32"))]
+pub use foreshore_runtime::{lower_thread_priority, steady_clock};
 pub use indexer::run_indexer;
 pub use meters::Meters;
 pub use node::{
@@ -72,6 +72,5 @@ pub use run::RUN_WRITES;
 pub use server::{Server, raise_open_file_limit};
 pub use service::Service;
 pub use slots::ConnectionCounts;
-pub use steady_clock::steady_clock;
 pub use users::{KeyRefreshes, Login, Verified};
 pub use views::{ViewSender, run_dispatcher};

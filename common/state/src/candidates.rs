@@ -14,12 +14,12 @@
 //! where a deadline tells only how long the lookup took.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
 
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
 use foreshore_model::merge::Cell;
 use foreshore_model::{Filter, Namespace, Result};
+use web_time::Instant;
 
 use crate::keys::{self, successor};
 use crate::lookup::{IndexLookup, joined};

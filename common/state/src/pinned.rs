@@ -6,10 +6,11 @@
 //! on a new lease, and [rewinds](crate::rewind) it.
 
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foreshore_model::{Page, Position, Query, Restriction, Result, Timestamp, limits};
 use parking_lot::Mutex;
+use web_time::Instant;
 
 use crate::rewind::Rewound;
 use crate::{Catalog, OrderedScan, Pending, Reader, Snapshot, View};

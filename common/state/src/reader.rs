@@ -1,7 +1,6 @@
 //! Reads of single items, and the rule for what is visible.
 
 use std::cmp::Ordering;
-use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use foreshore_model::codec::Decode;
@@ -9,6 +8,7 @@ use foreshore_model::merge::Cell;
 use foreshore_model::{
     Error, Item, LargeValue, Mode, Namespace, Position, Result, Timestamp, Value, limits,
 };
+use web_time::Instant;
 
 use crate::keys::{self, KeyBuffer, Scoped, Table};
 use crate::store::AnySnapshot;
