@@ -1,18 +1,18 @@
 //! Small files that only their owner may read, and that a crash leaves whole or absent.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use foreshore_model::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::fs::{self, File, TryLockError, private};
+
 /// Replaces a file in one step, with mode 0600, and syncs it and its folder.
 pub fn write_atomically(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
     let path = path.as_ref();
-    let draft = path.with_added_extension(format!("{:08x}.tmp", rand::random::<u32>()));
+    let draft = path.with_added_extension(format!("{:08x}.tmp", fs::random_suffix()));
     let write = || {
         let mut file = private().create_new(true).open(&draft)?;
         file.write_all(bytes.as_ref())?;
@@ -39,7 +39,7 @@ fn is_absence(error: &io::Error) -> bool {
 /// False only if there is certainly no such file. One that cannot be looked at must not be made
 /// anew, and reading it will name the cause.
 pub fn may_exist(path: &Path) -> bool {
-    !path.symlink_metadata().is_err_and(|error| is_absence(&error))
+    !fs::symlink_metadata(path).is_err_and(|error| is_absence(&error))
 }
 
 /// None if there is no such file.
@@ -75,10 +75,10 @@ pub fn read_json<T: DeserializeOwned>(path: &Path, known: u32) -> Result<Option<
 /// it may otherwise be someone's home.
 pub fn create_folder(dir: &Path) -> Result<()> {
     let create = || {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        fs::create_private_dir_all(dir)?;
         if fs::read_dir(dir)?.next().is_none() {
             // A mounted volume may belong to another user; the keys are private all the same.
-            let _ = fs::set_permissions(dir, Permissions::from_mode(0o700));
+            let _ = fs::make_dir_private(dir);
             let _ = sync_parent(dir);
         }
         Ok(())
@@ -110,15 +110,9 @@ impl Drop for FileLock {
     }
 }
 
-fn private() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.write(true).mode(0o600);
-    options
-}
-
 fn sync_parent(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-    File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
+    fs::sync_dir(parent.unwrap_or(Path::new(".")))
 }
 
 /// A path that cannot work is the caller's to correct; anything else is the disk's doing.
@@ -137,10 +131,4 @@ pub fn failed(doing: &str, path: &Path, error: &io::Error) -> Error {
 
 pub fn damaged(path: &Path, how: impl std::fmt::Display) -> Error {
     Error::invalid(format!("{} is damaged: {how}", path.display()))
-}
-
-/// The space left on the disk that holds `dir`. None if the system does not say.
-pub fn free_bytes(dir: &Path) -> Option<u64> {
-    let disk = rustix::fs::statvfs(dir).ok()?;
-    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
 }

@@ -4,7 +4,6 @@
 //! where the node listens, and is believed only while it is locked. Each start locks a new one
 //! before moving it into place, so a client that tests that lock is never in a node's way.
 
-use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -13,6 +12,7 @@ use foreshore_model::{Error, Result, Role};
 use serde::{Deserialize, Serialize};
 
 use crate::files::{self, FileLock};
+use crate::fs::{self, File, TryLockError};
 
 const LABEL: &str = "folder.json";
 const LOCK: &str = "lock";

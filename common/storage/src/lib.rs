@@ -2,17 +2,19 @@
 //!
 //! A [`Folder`] is a node's data folder, locked by one process at a time. [`files`] writes small
 //! files so that a crash leaves each whole or absent. [`log`] is the segment log, to which cores and
-//! edges append. It needs only a [`log::Dir`], so it also builds where there is no file system.
-//! `docs/internals/formats.md` lists what is in a folder.
+//! edges append. `docs/internals/formats.md` lists what is in a folder.
+//!
+//! An edge reaches all of its files through [`fs`]. That is the operating system's file system, or
+//! in a browser a [`volume`], which the module `browser` keeps in the origin-private file system.
 
-#[cfg(unix)]
+#[cfg(target_arch = "wasm32")]
+pub mod browser;
 pub mod files;
-#[cfg(unix)]
 pub mod folder;
+pub mod fs;
 pub mod log;
+pub mod volume;
 
-#[cfg(unix)]
-pub use {
-    files::{free_bytes, read_if_there, write_atomically},
-    folder::Folder,
-};
+pub use files::{read_if_there, write_atomically};
+pub use folder::Folder;
+pub use fs::free_bytes;

@@ -30,9 +30,7 @@ mod writer;
 
 #[cfg(unix)]
 pub use checkpoint::{checkpoint, is_log_file};
-#[cfg(unix)]
-pub use dir::NativeDir;
-pub use dir::{Dir, File};
+pub use dir::{Dir, File, NativeDir};
 #[cfg(unix)]
 pub use format_1::check_format_1_mark;
 pub use memory::MemoryDir;
