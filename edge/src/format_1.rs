@@ -34,7 +34,10 @@ pub(crate) fn migrate(
     config: Config,
 ) -> Result<()> {
     let (path, mark) = (dir.join("log.redb"), dir.join("log.synced"));
-    if !platform.exists(&path).map_err(|cause| failed(&path, cause))? {
+    // No browser has a folder of format 1, so none of this is linked there.
+    if cfg!(target_arch = "wasm32")
+        || !platform.exists(&path).map_err(|cause| failed(&path, cause))?
+    {
         return Ok(());
     }
     let backend = platform.open(&path).map_err(|cause| failed(&path, cause))?;

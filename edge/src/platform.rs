@@ -2,19 +2,20 @@
 //!
 //! The simulation has its own [`Platform`], with which it can cut the power between any two writes.
 
-use std::fs::{self, File};
+#[cfg_attr(target_arch = "wasm32", path = "platform/browser.rs")]
+#[cfg_attr(not(target_arch = "wasm32"), path = "platform/native.rs")]
+mod target;
+
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use foreshore_edge_replica::Background;
-use foreshore_model::{Error, Result, Timestamp};
+use foreshore_model::{Result, Timestamp};
+use foreshore_storage::fs::{self, File, MetadataExt};
 use foreshore_storage::log::{Dir, NativeDir};
 use redb::StorageBackend;
-use redb::backends::FileBackend;
 
 pub type Work = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -47,6 +48,7 @@ pub trait Platform: Send + Sync + 'static {
     /// Creates a file two folders below the edge's folder, and those folders if they are missing.
     fn write_file(&self, path: &Path) -> io::Result<Box<dyn NewFile>>;
 
+    /// Where there is only one thread, the work is done when this returns.
     fn spawn(&self, work: Work) -> Result<Box<dyn Background>>;
 }
 
@@ -84,20 +86,20 @@ impl Platform for Native {
     }
 
     fn exists(&self, path: &Path) -> io::Result<bool> {
-        path.try_exists()
+        fs::exists(path)
     }
 
     fn create(&self, path: &Path) -> io::Result<()> {
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(path).map(drop)
+        fs::private().create(true).truncate(true).open(path).map(drop)
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn StorageBackend>> {
-        Ok(Box::new(FileBackend::new(File::options().read(true).write(true).open(path)?)))
+        Ok(Box::new(target::FileBackend::new(File::options().read(true).write(true).open(path)?)))
     }
 
     fn disk_usage(&self, path: &Path) -> io::Result<DiskUsage> {
         let free = foreshore_storage::free_bytes(path).unwrap_or(u64::MAX);
-        Ok(DiskUsage { file: path.metadata()?.blocks() * 512, free })
+        Ok(DiskUsage { file: fs::metadata(path)?.blocks() * 512, free })
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -113,42 +115,25 @@ impl Platform for Native {
     }
 
     fn write_file(&self, path: &Path) -> io::Result<Box<dyn NewFile>> {
-        let mut folders = fs::DirBuilder::new();
-        path.parent().map_or(Ok(()), |dir| folders.recursive(true).mode(0o700).create(dir))?;
-        let file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+        path.parent().map_or(Ok(()), fs::create_private_dir_all)?;
+        let file = fs::private().create(true).truncate(true).open(path)?;
         sync_folders(path, 3)?;
         Ok(Box::new(BufWriter::new(file)))
     }
 
     fn spawn(&self, work: Work) -> Result<Box<dyn Background>> {
-        match thread::Builder::new().name("foreshore-flush".into()).spawn(work) {
-            Ok(thread) => Ok(Box::new(Thread(thread))),
-            Err(cause) => Err(Error::internal(format!("cannot start a thread: {cause}"))),
-        }
+        target::spawn(work)
     }
 }
 
 /// Syncs the nearest `levels` folders that `path` is in.
 fn sync_folders(path: &Path, levels: usize) -> io::Result<()> {
     let mut folders = path.ancestors().skip(1).take(levels);
-    folders.try_for_each(|folder| File::open(folder.join("."))?.sync_all())
+    folders.try_for_each(|folder| fs::sync_dir(&folder.join(".")))
 }
 
 impl NewFile for BufWriter<File> {
     fn finish(self: Box<Self>) -> io::Result<()> {
         self.into_inner()?.sync_all()
-    }
-}
-
-struct Thread(JoinHandle<Result<()>>);
-
-impl Background for Thread {
-    fn is_finished(&self) -> bool {
-        self.0.is_finished()
-    }
-
-    fn join(self: Box<Self>) -> Result<()> {
-        self.0.join().unwrap_or_else(|_| Err(Error::internal("a thread failed on a bug")))
     }
 }

@@ -8,21 +8,22 @@
 //! lost/POSITION/NS.jsonl    writes that the core has lost
 //! ```
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, fs};
 
 use foreshore_edge_replica::{
     Background, DAMAGE_FOLDER, EditRef, Maintained, ReplicaSnapshot, Storage,
 };
 use foreshore_model::{Error, Position, Result, sort_by};
 use foreshore_state::{Edit, Store};
+use foreshore_storage::fs;
 use foreshore_storage::log::Dir;
 
 use crate::options::Memory;
 use crate::platform::Platform;
-use crate::state_file::{Check, StateFile, failed};
+use crate::state_file::{Check, PolledWrites, StateFile, failed};
 
 const OUTCOME_CACHE_BYTES: usize = 4 << 20;
 const LOST_FOLDER: &str = "lost";
@@ -124,6 +125,9 @@ impl Storage for RedbStorage {
         writes: impl Iterator<Item = Result<Vec<Edit>>> + Send + 'static,
     ) -> Result<Box<dyn Background>> {
         let file = file.clone();
+        if cfg!(target_arch = "wasm32") {
+            return Ok(Box::new(PolledWrites::new(file, writes)));
+        }
         self.platform.spawn(Box::new(move || write_in_background(&file, writes)))
     }
 

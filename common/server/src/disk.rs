@@ -1,13 +1,12 @@
 //! What takes the space in a node's folder.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use foreshore_model::Role;
 use foreshore_model::cluster::DiskUse;
 use foreshore_state::{Table, keys};
 use foreshore_storage::free_bytes;
+use foreshore_storage::fs::{self, MetadataExt};
 
 use crate::Node;
 

@@ -33,8 +33,9 @@ const FLUSH_INTERVAL: Duration = Duration::from_secs(10);
 const IDLE_DELAY: Duration = Duration::from_secs(1);
 /// How often a running flush is polled.
 const FLUSH_POLL: Duration = Duration::from_millis(20);
-/// About how much memory one of a flush's writes takes, unless the overlay's bound is lower.
-const FLUSH_WRITE_BYTES: usize = 4 << 20;
+/// About how much memory one of a flush's writes takes, unless the overlay's bound is lower. In a
+/// browser reads wait for each write.
+const FLUSH_WRITE_BYTES: usize = if cfg!(target_arch = "wasm32") { 1 << 20 } else { 4 << 20 };
 
 /// The bounds on memory and on the log. Reaching one of the first two starts a flush at once.
 #[derive(Clone, Copy)]

@@ -32,6 +32,8 @@ pub enum Writeback {
     Paced,
     /// On another thread while the writer goes on, so that its own sync finds little left to do.
     Background(Arc<dyn Platform>),
+    /// With its own sync. With one thread no other sync can be waiting, so earlier ones gain nothing.
+    AtSync,
 }
 
 pub struct BufferedFile {
@@ -92,6 +94,9 @@ impl BufferedFile {
         let platform = match &self.writeback {
             Writeback::Paced if buffered >= bytes => return self.sync(),
             Writeback::Background(platform) if buffered >= bytes + UNORDERED_BYTES => platform,
+            Writeback::AtSync if buffered >= bytes + UNORDERED_BYTES => {
+                return self.write_out(&mut self.syncs.lock(), UNORDERED_BYTES);
+            }
             _ => return Ok(()),
         };
         let mut syncs = self.syncs.lock();

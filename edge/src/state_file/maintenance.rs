@@ -2,7 +2,7 @@
 //!
 //! A *scrub* reads every page from the file, so that damage which nobody reads is found too. A
 //! *survey* compares the file's size with that of its rows, and starts a compaction if most of it is
-//! unused. All of this runs in short steps, one at a time, on a background thread.
+//! unused. All of this runs in short steps, one at a time, on a background thread if there is one.
 
 use std::sync::Arc;
 use std::time::Duration;

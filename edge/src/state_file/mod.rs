@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! maintenance   when to scrub and to compact
+//! polled        a flush in steps, where there is one thread
 //! shared        the newest snapshot, and turns for writes and compaction
 //! compaction    copying the rows to a new file
 //! database      redb's transactions, and snapshots
@@ -28,6 +29,7 @@ pub(crate) mod format;
 mod maintenance;
 mod page_cache;
 mod piece;
+mod polled;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -46,6 +48,7 @@ use parking_lot::Mutex;
 pub(crate) use self::database::failed;
 use self::database::{DAMAGE, FileSnapshot, Settings};
 use self::maintenance::Maintenance;
+pub(crate) use self::polled::PolledWrites;
 use self::shared::{Shared, compacted, damage_mark, open_database, remove_if_present, step_bytes};
 use crate::platform::Platform;
 

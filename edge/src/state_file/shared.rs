@@ -47,8 +47,11 @@ pub fn open_database(
     (location, path): (&Path, &Path),
     settings: Settings,
 ) -> Result<Arc<Database>, redb::Error> {
-    let writeback =
-        if settings.is_paced { Writeback::Paced } else { Writeback::Background(platform.clone()) };
+    let writeback = match settings.is_paced {
+        _ if cfg!(target_arch = "wasm32") => Writeback::AtSync,
+        true => Writeback::Paced,
+        false => Writeback::Background(platform.clone()),
+    };
     let file = BufferedFile::new(platform.open(location)?, writeback);
     let (platform, mark) = (platform.clone(), damage_mark(path));
     // Without the mark, the next start merely has to meet the damage for itself.
