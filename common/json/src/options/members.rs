@@ -2,6 +2,7 @@
 
 use foreshore_model::{EdgeState, MemberOrder, MemberQuery, PageToken, Role};
 
+#[cfg(feature = "flags")]
 use super::params::{EDGE_STATES, MEMBER_ORDERS, ROLES, one_of};
 
 options! {

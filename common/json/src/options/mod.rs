@@ -1,11 +1,11 @@
-//! Options, declared once for the command, HTTP and Python.
+//! Options, declared once for the command, HTTP, Python and JavaScript.
 //!
 //! Each field in `requests` and `settings` is a flag of the command (`--keys-only`), a parameter of the HTTP API and of
-//! its OpenAPI description (`keys_only`), and a keyword argument in Python. Its doc comment is its
-//! help. Each group has a method that builds the model's type, so a new option is one field and
-//! its use in that method. Those in `members` and `tokens` are the same.
+//! its OpenAPI description (`keys_only`), a keyword argument in Python, and an option in JavaScript
+//! (`keysOnly`). Its doc comment is its help. Each group has a method that builds the model's type,
+//! so a new option is one field and its use in that method. Those in `members` and `tokens` are the same.
 //!
-//! The command reads the groups with clap. The other two read them from [`Params`].
+//! The command reads the groups with clap. The others read them from [`Params`].
 
 /// As [`parameters!`](crate::parameters), and each field is also a long flag. `#[arg]` adds what
 /// only the command needs.
@@ -20,7 +20,7 @@ macro_rules! options {
     )*) => {
         crate::parameters! {$(
             $(#[$outer])*
-            #[derive(clap::Args)]
+            #[cfg_attr(feature = "flags", derive(clap::Args))]
             pub struct $name {$(
                 $(#[doc = $help])+
                 #[arg(long $($(, conflicts_with = stringify!($other))+)?)]
@@ -43,11 +43,15 @@ mod tokens;
 pub use grants::GrantFields;
 pub use issuers::KeyOptions;
 pub use members::MemberListOptions;
+#[cfg(feature = "flags")]
+pub use params::one_of;
 pub use params::{
     Description, Field, JsonText, Kind, Level, Lifetime, MODES, Options, Params, SchemaText, Size,
-    Source, TextFields, Time, TokenLifetime, by_name, one_of,
+    Source, TextFields, Time, TokenLifetime, by_name,
 };
 pub use requests::*;
-pub use row_filters::{RowFilterOptions, filtered_scopes};
+#[cfg(feature = "flags")]
+pub use row_filters::RowFilterOptions;
+pub use row_filters::filtered_scopes;
 pub use settings::*;
 pub use tokens::{OverlapOption, TokenOptions};

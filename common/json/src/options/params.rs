@@ -1,14 +1,15 @@
-//! Reading options from named values: a query string, a JSON body, or Python's keyword arguments.
+//! Reading options from named values: a query string, a JSON body, or a program's arguments.
 //!
 //! Nothing that is given is ignored, since a misspelt name may have been meant as a condition.
 
+use std::borrow::Cow;
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use clap::ValueEnum;
+#[cfg(feature = "flags")]
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use foreshore_model::units::{parse_duration, parse_plain_time, parse_size};
 use foreshore_model::{
@@ -25,7 +26,7 @@ pub trait Options: Sized {
     fn describe() -> Vec<Description>;
 }
 
-/// One option, as OpenAPI and the Python package need to know it.
+/// One option, as OpenAPI and the packages need to know it.
 pub struct Description {
     pub name: &'static str,
     pub help: String,
@@ -61,14 +62,22 @@ pub enum Source {
     JsonBody,
     /// With the options that Python names differently, as (declared name, Python's name).
     Python(&'static [(&'static str, &'static str)]),
+    /// The same for JavaScript, where every name is in camel case.
+    JavaScript(&'static [(&'static str, &'static str)]),
 }
 
 impl Source {
     /// What users of this source call an option.
-    pub fn name(self, declared: &'static str) -> &'static str {
+    pub fn name(self, declared: &'static str) -> Cow<'static, str> {
         let declared = declared.trim_start_matches("r#");
-        let Self::Python(renamed) = self else { return declared };
-        renamed.iter().find(|(from, _)| *from == declared).map_or(declared, |(_, to)| to)
+        let (Self::Python(renamed) | Self::JavaScript(renamed)) = self else {
+            return declared.into();
+        };
+        let name = renamed.iter().find(|(from, _)| *from == declared).map_or(declared, |it| it.1);
+        match self {
+            Self::JavaScript(_) if name.contains('_') => camel_case(name).into(),
+            _ => name.into(),
+        }
     }
 
     fn noun(self) -> &'static str {
@@ -76,8 +85,19 @@ impl Source {
             Self::QueryString => "parameter",
             Self::JsonBody => "field",
             Self::Python(_) => "argument",
+            Self::JavaScript(_) => "option",
         }
     }
+}
+
+fn camel_case(name: &str) -> String {
+    let mut words = name.split('_');
+    let mut joined = String::from(words.next().unwrap_or_default());
+    for mut letters in words.map(str::chars) {
+        joined.extend(letters.next().map(|first| first.to_ascii_uppercase()));
+        joined.push_str(letters.as_str());
+    }
+    joined
 }
 
 /// The named values that no option has read yet.
@@ -85,7 +105,7 @@ pub struct Params {
     source: Source,
     /// Values stay bytes, since a key need not be text.
     given: Vec<(String, Bytes)>,
-    known: Vec<&'static str>,
+    known: Vec<Cow<'static, str>>,
 }
 
 impl Params {
@@ -143,8 +163,10 @@ impl Params {
 
     fn all(&mut self, name: &'static str) -> Result<Vec<Bytes>> {
         let name = self.source.name(name);
+        let values = self.given.extract_if(.., |(given, _)| *given == name);
+        let values = values.map(|(_, it)| it).collect();
         self.known.push(name);
-        Ok(self.given.extract_if(.., |(given, _)| given == name).map(|(_, it)| it).collect())
+        Ok(values)
     }
 
     fn texts<T: FromStr<Err: Display>>(&mut self, name: &'static str) -> Result<Vec<T>> {
@@ -267,7 +289,8 @@ fields! {
     Option<GroupBy>: Kind::Fields, text(Self::KIND, str::parse);
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "flags", derive(clap::ValueEnum))]
 pub enum Level {
     Local,
     Latest,
@@ -393,6 +416,7 @@ pub fn by_name<T: DeserializeOwned>(name: &str) -> Result<T> {
 }
 
 /// For a flag that takes these variants of an enum.
+#[cfg(feature = "flags")]
 pub fn one_of<T>(names: &'static [&'static str]) -> impl TypedValueParser<Value = T>
 where
     T: DeserializeOwned + Clone + Send + Sync + 'static,
@@ -410,7 +434,11 @@ fn parse_switch(text: &str) -> Result<bool, &'static str> {
 }
 
 fn parse_level(text: &str) -> Result<Level, &'static str> {
-    Level::from_str(text, false).map_err(|_| "expected local or latest")
+    match text {
+        "local" => Ok(Level::Local),
+        "latest" => Ok(Level::Latest),
+        _ => Err("expected local or latest"),
+    }
 }
 
 fn parse_time(text: &str) -> Result<Time> {
@@ -453,7 +481,7 @@ macro_rules! parameters {
         $(#[$outer])*
         $visibility struct $name {$(
             $(#[doc = $help])+
-            $(#[arg $arg])*
+            $(#[cfg_attr(feature = "flags", arg $arg)])*
             pub $field: $type,
         )*}
 
@@ -515,6 +543,13 @@ mod tests {
         let given = [("after", "1s"), ("at", "2030-01-01T00:00:00Z")];
         let error = read::<DelayOptions>(Source::Python(&[("delay", "after")]), &given).err();
         assert_eq!(error.unwrap().message(), "give only one of after and at");
+    }
+
+    #[test]
+    fn javascripts_names_are_in_camel_case() {
+        let given = [("level", "local"), ("maxStale", "1s")];
+        let error = read::<Freshness>(Source::JavaScript(&[("read", "level")]), &given).err();
+        assert_eq!(error.unwrap().message(), "give only one of level and maxStale");
     }
 
     #[test]

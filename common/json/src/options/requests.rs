@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+#[cfg(feature = "flags")]
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use foreshore_model::units::{TimeUnit, parse_duration, parse_time};
+#[cfg(feature = "flags")]
+use foreshore_model::units::parse_duration;
+use foreshore_model::units::{TimeUnit, parse_time};
 use foreshore_model::{
     Addition, Aggregate, Call, Condition, Delay, Delete, DeleteRange, Error, Expiry, Filter,
     FilterParams, GroupBy, Interval, Op, Order, PageToken, Patch, Position, Put, Query, ReadLevel,
@@ -429,11 +432,13 @@ fn resolve(time: Option<Time>, unit: Option<TimeUnit>) -> Result<Option<Timestam
 }
 
 /// A key is any bytes, text or not.
+#[cfg(feature = "flags")]
 fn any_bytes() -> impl TypedValueParser<Value = Bytes> {
     OsStringValueParser::new().map(|key| key.into_encoded_bytes().into())
 }
 
 /// clap takes a default only as static text. This runs a few times in a process.
+#[cfg(feature = "flags")]
 fn text_of(number: u32) -> &'static str {
     number.to_string().leak()
 }

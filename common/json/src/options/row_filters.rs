@@ -1,8 +1,11 @@
 //! The options that give a grant its row filters.
 
-use foreshore_model::{FilteredScope, FilteredScopes, Grant, Result};
+#[cfg(feature = "flags")]
+use foreshore_model::Grant;
+use foreshore_model::{FilteredScope, FilteredScopes, Result};
 
 /// Each list is of pairs, flattened: a scope, and then its filter.
+#[cfg(feature = "flags")]
 #[derive(clap::Args, Default)]
 pub struct RowFilterOptions {
     /// May read the items of this scope that match this filter; repeatable
@@ -13,6 +16,7 @@ pub struct RowFilterOptions {
     pub write_where: Vec<String>,
 }
 
+#[cfg(feature = "flags")]
 impl RowFilterOptions {
     pub fn apply(self, grant: Grant) -> Result<Grant> {
         let (read_where, write_where) =

@@ -3,13 +3,16 @@
 use std::time::Duration;
 
 use foreshore_model::admin::{Admin, Invite, NewNamespace};
+#[cfg(feature = "flags")]
 use foreshore_model::units::parse_duration;
 use foreshore_model::{
     Error, Format, Grant, Metric, Mode, NewSink, Order, Result, Role, Rule, Scope, TextIndex,
     VectorIndex,
 };
 
-use super::params::{FORMATS, Lifetime, MODES, SchemaText, Size, TextFields, one_of};
+#[cfg(feature = "flags")]
+use super::params::{FORMATS, MODES, one_of};
+use super::params::{Lifetime, SchemaText, Size, TextFields};
 
 const LAPSE_AFTER: Duration = Duration::from_hours(1);
 

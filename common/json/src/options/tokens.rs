@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use foreshore_model::admin::{NewToken, ReplaceToken};
+#[cfg(feature = "flags")]
 use foreshore_model::units::parse_duration;
 use foreshore_model::{Grant, Role};
 
