@@ -247,7 +247,7 @@ class Db(shared.Base):
 
     def plan(self, scope: str, **options: Unpack[takes.ScanOptions]) -> dict[str, Any]:
         """As `foreshore scan --explain --json`: the `index` and, for an order, the `sort`."""
-        return dict(self._request("plan", shared.scan(scope, **options)))
+        return dict(self._request("plan", scope, options=options))
 
     def append(
         self,
@@ -501,7 +501,7 @@ class Db(shared.Base):
         options: Mapping[str, Any] | None = None,
         parse_float: Callable[[str], Any] | None = None,
     ) -> Any:
-        """Makes a request of the table in sdk/python/src/requests.rs."""
+        """Makes a request of the tables in sdk/bindings/src/requests.rs."""
         if options is not None:
             given = (*given, arguments.keywords(name, options))
         return json.loads(run(self._handle.request(name, given)), parse_float=parse_float)

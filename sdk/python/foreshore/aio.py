@@ -258,7 +258,7 @@ class Db(shared.Base):
 
     async def plan(self, scope: str, **options: Unpack[takes.ScanOptions]) -> dict[str, Any]:
         """As `foreshore scan --explain --json`: the `index` and, for an order, the `sort`."""
-        return dict(await self._request("plan", shared.scan(scope, **options)))
+        return dict(await self._request("plan", scope, options=options))
 
     async def append(
         self,
@@ -515,7 +515,7 @@ class Db(shared.Base):
         options: Mapping[str, Any] | None = None,
         parse_float: Callable[[str], Any] | None = None,
     ) -> Any:
-        """Makes a request of the table in sdk/python/src/requests.rs."""
+        """Makes a request of the tables in sdk/bindings/src/requests.rs."""
         if options is not None:
             given = (*given, arguments.keywords(name, options))
         return json.loads(await run(self._handle.request(name, given)), parse_float=parse_float)

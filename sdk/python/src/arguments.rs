@@ -1,16 +1,12 @@
 //! Operations, scans and searches, from arguments that the Python half has brought to one form.
 
-use foreshore::units::parse_plain_time;
-use foreshore::{Append, Bytes, Call, Error, Op, Put, Query, Search, Vector, Write, limits};
+use foreshore::{Call, Error, Op, Query, Search, Vector, Write};
+use foreshore_bindings::{arguments, keywords};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 
 use crate::errors::raised;
-use crate::keywords::{self, Keywords};
-
-fn bytes(borrowed: &[u8]) -> Bytes {
-    Bytes::copy_from_slice(borrowed)
-}
+use crate::keywords::{Keywords, named};
 
 /// The rows of an array of one or two dimensions. They are read straight from its memory, once,
 /// since Python may change it as soon as the GIL is released.
@@ -39,7 +35,6 @@ impl Operation {
         vector: Option<PyBuffer<f32>>,
         options: Keywords,
     ) -> PyResult<Self> {
-        limits::VALUE.check(value.len()).map_err(raised)?;
         let vector = match vector.map(|array| rows(py, &array)).transpose()?.as_deref() {
             None => None,
             Some([one]) => Some(one.clone()),
@@ -47,26 +42,23 @@ impl Operation {
                 return Err(raised(Error::invalid("an item has one vector, and this is a matrix")));
             }
         };
-        let put = Put { vector, ..Put::new(ns, id, bytes(value)) };
-        Ok(Self(keywords::put(options)?.apply(put, None).map_err(raised)?.into()))
+        arguments::put(ns, id, value, vector, named(options)).map(Self).map_err(raised)
     }
 
     #[staticmethod]
     fn patch(ns: String, id: String, merge: Option<&[u8]>, options: Keywords) -> PyResult<Self> {
-        keywords::patch(options)?.patch(ns, id, merge.map(bytes)).map(Self).map_err(raised)
+        arguments::patch(ns, id, merge, named(options)).map(Self).map_err(raised)
     }
 
     #[staticmethod]
     fn append(ns: String, series: String, at: &str, id: &str, value: &[u8]) -> PyResult<Self> {
-        limits::VALUE.check(value.len()).map_err(raised)?;
-        let append =
-            parse_plain_time(at).and_then(|at| Append::new(ns, series, (at, id), bytes(value)));
-        append.map(|append| Self(append.into())).map_err(raised)
+        arguments::append(ns, series, at, id, value).map(Self).map_err(raised)
     }
 
     #[staticmethod]
     fn delete(ns: String, id: String, options: Keywords) -> PyResult<Self> {
-        keywords::delete(options)?.op(ns, id, None).map(Self).map_err(raised)
+        let options = keywords::delete(named(options)).map_err(raised)?;
+        options.op(ns, id, None).map(Self).map_err(raised)
     }
 }
 
@@ -77,13 +69,8 @@ pub struct Operations(pub Write);
 impl Operations {
     #[new]
     fn new(ops: Vec<PyRef<Operation>>, options: Keywords) -> PyResult<Self> {
-        let (options, background, buffered, independent) = keywords::write(options)?;
-        let write = options.apply(background.apply(ops.iter().map(|op| op.0.clone()).collect()));
-        Ok(Self(Write {
-            buffered: buffered.buffered,
-            independent: independent.independent,
-            ..write
-        }))
+        let ops = ops.iter().map(|op| op.0.clone()).collect();
+        arguments::write(ops, named(options)).map(Self).map_err(raised)
     }
 }
 
@@ -94,26 +81,23 @@ pub struct FunctionCall(pub Call);
 impl FunctionCall {
     #[new]
     fn new(plugin: String, function: String, argument: &[u8], options: Keywords) -> PyResult<Self> {
-        Ok(Self(keywords::call(options)?.apply(Call::new(plugin, function, bytes(argument)))))
+        arguments::call(plugin, function, argument, named(options)).map(Self).map_err(raised)
     }
 }
 
-#[pyclass(frozen, from_py_object, module = "foreshore._native")]
-#[derive(Clone)]
+#[pyclass(frozen, module = "foreshore._native")]
 pub struct Scan(pub Query);
 
 #[pymethods]
 impl Scan {
     #[new]
     fn new(scope: &str, options: Keywords) -> PyResult<Self> {
-        let (select, order, scan) = keywords::scan(options)?;
-        let query = scope.parse().and_then(|scope| select.query(scope)).map_err(raised)?;
-        Ok(Self(scan.apply(order.apply(query))))
+        arguments::scan(scope, named(options)).map(Self).map_err(raised)
     }
 
     #[staticmethod]
     fn events(ns: &str, series: String, options: Keywords) -> PyResult<Self> {
-        keywords::events(options)?.query(ns, series, None).map(Self).map_err(raised)
+        arguments::events(ns, series, named(options)).map(Self).map_err(raised)
     }
 }
 
@@ -129,8 +113,7 @@ impl VectorSearch {
         queries: Option<PyBuffer<f32>>,
         options: Keywords,
     ) -> PyResult<Self> {
-        let scope = scope.parse().map_err(raised)?;
         let vectors = queries.map(|array| rows(py, &array)).transpose()?.unwrap_or_default();
-        keywords::search(options)?.search(scope, vectors).map(Self).map_err(raised)
+        arguments::search(scope, vectors, named(options)).map(Self).map_err(raised)
     }
 }

@@ -4,9 +4,9 @@ use std::future::ready;
 use std::sync::Arc;
 
 use foreshore::{Event, LiveResult, Priority, Result};
+use foreshore_bindings::subscription::Subscription;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use pyo3::prelude::*;
-use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::item::Item;
@@ -14,12 +14,7 @@ use crate::process::ProcessLocal;
 use crate::task::Task;
 
 #[pyclass(frozen, module = "foreshore._native")]
-pub struct Events(ProcessLocal<Arc<Open>>);
-
-struct Open {
-    stream: Mutex<Option<BoxStream<'static, Result<Step>>>>,
-    closed: CancellationToken,
-}
+pub struct Events(ProcessLocal<Arc<Subscription<Step>>>);
 
 impl Events {
     pub fn of_watch(
@@ -43,7 +38,7 @@ impl Events {
     }
 
     fn new(stream: BoxStream<'static, Result<Step>>, closed: CancellationToken) -> Self {
-        Self(ProcessLocal::new(Arc::new(Open { stream: Mutex::new(Some(stream)), closed })))
+        Self(ProcessLocal::new(Arc::new(Subscription::new(stream, closed))))
     }
 }
 
@@ -52,24 +47,13 @@ impl Events {
     /// None once it has been closed. To cancel the task loses no event.
     fn next(&self) -> PyResult<Task> {
         let open = self.0.get()?.clone();
-        Ok(Task::new(async move {
-            let mut slot = open.stream.lock().await;
-            let Some(stream) = slot.as_mut() else { return Ok(None) };
-            let next = open.closed.run_until_cancelled(stream.try_next()).await;
-            let step = next.filter(|_| !open.closed.is_cancelled()).transpose()?.flatten();
-            if step.is_none() {
-                *slot = None;
-            }
-            Ok(step)
-        }))
+        Ok(Task::new(async move { open.next().await }))
     }
 
     /// Also ends a wait on another thread.
     fn close(&self) {
-        let Some(open) = self.0.if_local() else { return };
-        open.closed.cancel();
-        if let Ok(mut stream) = open.stream.try_lock() {
-            *stream = None;
+        if let Some(open) = self.0.if_local() {
+            open.close();
         }
     }
 }

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use foreshore::units::{parse_duration, parse_size};
-use foreshore::{Bytes, Db, EdgeOptions, Error, Found, Get, Query, Result, Scope, SignOut, Values};
-use foreshore_json::options::filtered_scopes;
+use foreshore::units::parse_duration;
+use foreshore::{Bytes, Db, EdgeOptions, Error, Found, Get, Query, Result, SignOut};
+use foreshore_bindings::arguments::{self, EdgeSettings};
+use foreshore_bindings::immediate;
 use foreshore_json::results;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -17,14 +18,11 @@ use crate::arguments::{FunctionCall, Operations, Scan, VectorSearch};
 use crate::errors::{parse, raised};
 use crate::events::Events;
 use crate::item::Item;
-use crate::keywords::{self, Keywords};
+use crate::keywords::{Keywords, named};
 use crate::process::ProcessLocal;
 use crate::requests;
 use crate::task::Task;
 use crate::tokens::SignIn;
-
-/// Nothing interrupts a search on the calling thread, so only a short one runs there.
-const SHORT_SEARCH_HITS: usize = 1_000;
 
 #[pyclass(frozen, module = "foreshore._native")]
 pub struct Handle(ProcessLocal<Open>);
@@ -46,10 +44,6 @@ fn opening(db: impl Future<Output = Result<Db>> + Send + 'static) -> Task {
 
 fn duration(text: &str) -> PyResult<Duration> {
     parse_duration(text).map_err(raised)
-}
-
-fn scopes(texts: &[String]) -> PyResult<foreshore::Scopes> {
-    texts.iter().map(|text| text.parse::<Scope>()).collect::<Result<_>>().map_err(raised)
 }
 
 fn hits(found: Found) -> Vec<Vec<Item>> {
@@ -86,16 +80,12 @@ pub fn share(
     memory_budget: Option<&str>,
     outbox_limit: Option<&str>,
 ) -> PyResult<Task> {
-    let size = |text: Option<&str>, default| text.map_or(Ok(default), parse_size).map_err(raised);
+    let ((ticket, user), (follow, follow_where)) = (identity, follow);
     let mut options = EdgeOptions::new(dir);
-    let (ticket, user) = identity;
-    (options.ticket, options.upstreams) = (ticket, upstreams);
     options.sign_in = user.and_then(|user| user.take());
-    options.follow = follow.0.as_deref().map(scopes).transpose()?;
-    options.follow_where = filtered_scopes(&follow.1).map_err(raised)?;
-    options.memory_budget = size(memory_budget, options.memory_budget)?;
-    options.outbox_bytes = size(outbox_limit, options.outbox_bytes)?;
-    Ok(opening(Db::share(options)))
+    let settings =
+        EdgeSettings { ticket, follow, follow_where, upstreams, memory_budget, outbox_limit };
+    Ok(opening(Db::share(settings.apply(options).map_err(raised)?)))
 }
 
 impl Handle {
@@ -128,7 +118,7 @@ impl Handle {
 
     fn with_read_level(&self, options: Keywords) -> PyResult<Self> {
         let missing = || raised(Error::invalid("give one of a level, at_least and max_stale"));
-        let level = keywords::reading(options)?.level().ok_or_else(missing)?;
+        let level = arguments::read_level(named(options)).map_err(raised)?.ok_or_else(missing)?;
         let open = self.open()?;
         Ok(Self(ProcessLocal::new(Open { db: open.db.with_read_level(level), ..open.clone() })))
     }
@@ -167,9 +157,7 @@ impl Handle {
     /// The item, or None, or else a task that will give one of those.
     fn get(&self, py: Python, ns: &str, id: &str, key: &[u8]) -> PyResult<Py<PyAny>> {
         let db = &self.open()?.db;
-        if let Some(Ok(item)) = py.detach(|| db.get_now(ns, id, key))
-            && item.as_ref().is_none_or(|item| item.large.is_none())
-        {
+        if let Some(item) = py.detach(|| immediate::get(db, ns, id, key)) {
             return item.map(Item::from).into_py_any(py);
         }
         let get = Get { ns: ns.into(), id: id.into(), key: Bytes::copy_from_slice(key) };
@@ -196,12 +184,7 @@ impl Handle {
     /// None unless it could be answered on this thread.
     fn search_now(&self, py: Python, search: &VectorSearch) -> PyResult<Option<Vec<Vec<Item>>>> {
         let (db, search) = (&self.open()?.db, &search.0);
-        // The cost of a text grows with the items that have its words, however few are returned.
-        let is_short = !search.exact
-            && search.filter.is_none()
-            && search.text.is_none()
-            && search.max_hits() <= SHORT_SEARCH_HITS;
-        Ok(is_short.then(|| py.detach(|| db.search_now(search))).flatten().map(hits))
+        Ok(py.detach(|| immediate::search(db, search)).map(hits))
     }
 
     fn write(&self, operations: &Operations) -> PyResult<Task> {
@@ -215,7 +198,7 @@ impl Handle {
     }
 
     fn watch(&self, scope: &str, options: Keywords) -> PyResult<Task> {
-        let watch = keywords::watch(options)?.watch(scope.parse().map_err(raised)?, Values::All);
+        let watch = arguments::watch(scope, named(options)).map_err(raised)?;
         let (ns, closed) = (watch.scope.ns().to_owned(), self.open()?.closed.child_token());
         self.task(async move |db| Ok(Events::of_watch(ns, db.watch(watch).await?, closed)))
     }
@@ -232,16 +215,14 @@ impl Handle {
             Work::Write(operations) => foreshore::Task::Write(operations.0.clone()),
             Work::Call(call) => foreshore::Task::Call(call.0.clone()),
         };
-        let delay = keywords::delay(options)?.delay(None).map_err(raised)?;
-        let delay =
-            delay.ok_or_else(|| raised(Error::invalid("say when, with one of after and at")))?;
+        let delay = arguments::delay(named(options)).map_err(raised)?;
         self.task(async move |db| {
             db.delay(task, delay).await.map(|it| (it.id.to_string(), it.due.as_micros()))
         })
     }
 
     fn request(&self, name: &str, arguments: &Bound<PyTuple>) -> PyResult<Task> {
-        requests::start(self.open()?.db.clone(), name, arguments)
+        requests::start(&self.open()?.db, name, arguments)
     }
 }
 
