@@ -159,6 +159,7 @@ fn change(volume: &mut Volume, model: &mut Tree, random: &mut StdRng) -> io::Res
     let [folder, other_folder] =
         if random.random() { ["first", "second"] } else { ["second", "first"] };
     let at = random.random_range(0..6 * BLOCK_BYTES);
+    let [has_folder, has_other] = [folder, other_folder].map(|name| model.contains_key(name));
     match (random.random_range(0..16), model.get_mut(&name).and_then(Option::as_mut)) {
         (0..=9, None) => {
             let file = volume.open_file(&name, true)?;
@@ -184,11 +185,11 @@ fn change(volume: &mut Volume, model: &mut Tree, random: &mut StdRng) -> io::Res
             model.insert(other.clone(), moved);
             volume.rename(&name, &other)?;
         }
-        (10 | 11, _) if !model.contains_key(folder) => {
+        (10 | 11, _) if !has_folder => {
             model.insert(folder.into(), None);
             volume.create_folders(folder)?;
         }
-        (10 | 11, _) if !model.contains_key(other_folder) => {
+        (10 | 11, _) if !has_other => {
             let renamed = |(name, it): (String, _)| (name.replace(folder, other_folder), it);
             *model = std::mem::take(model).into_iter().map(renamed).collect();
             volume.rename(folder, other_folder)?;
