@@ -7,6 +7,7 @@
 //! cached rows that it changed. So a cached row is valid from its own revision up to the newest,
 //! and only a reader of the newest revision may add one.
 
+#[cfg_attr(target_arch = "wasm32", path = "row_cache/heap_arena.rs")]
 mod arena;
 mod index;
 mod shard;
