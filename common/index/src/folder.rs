@@ -3,14 +3,13 @@
 //!
 //! The manifest is replaced by a rename. Anything missing or damaged is rebuilt from the store.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::units::format_size;
 use foreshore_model::{Error, FilteredScopes, Position, Result, Rows, Scopes, msgpack};
-use foreshore_storage::free_bytes;
+use foreshore_storage::{free_bytes, fs};
 use foreshore_vector::{Bitmap, Graph, Points, SectionWriter, Sections};
 use serde::{Deserialize, Serialize};
 
@@ -86,14 +85,16 @@ impl Folder {
 
     /// Loads the intact segments into `state`, and returns the keys of the head. Returns `None` if
     /// anything is missing, in which case the namespace must be scanned.
-    pub fn load(&self, state: &mut State) -> Result<Option<Vec<Bytes>>> {
+    pub async fn load(&self, state: &mut State) -> Result<Option<Vec<Bytes>>> {
         fs::create_dir_all(&self.path).map_err(|cause| self.failed(cause))?;
         let path = self.path.join(MANIFEST);
-        if !path.try_exists().map_err(|cause| self.failed(cause))? {
+        if !fs::exists(&path).map_err(|cause| self.failed(cause))? {
             return Ok(None);
         }
         let has_shape = |file: &Sections| file.try_get::<u8>(0).map(|_| true);
-        let Some(file) = ok_or_warn(Sections::open(&path, has_shape)) else { return Ok(None) };
+        let Some(file) = ok_or_warn(Sections::open(&path, has_shape).await) else {
+            return Ok(None);
+        };
         let manifest = msgpack::from_slice(file.get(0)).map_err(|cause| self.failed(cause));
         let Some(Manifest { position, held, filtered, segments, head, unfit }) =
             ok_or_warn(manifest)
@@ -103,16 +104,21 @@ impl Folder {
         (state.position, state.held, state.unfit) =
             (position, Rows { whole: held, filtered }, unfit);
         for (section, &SegmentEntry { number, has_graph, must_rewrite }) in (1..).zip(&segments) {
-            let Some(points) = ok_or_warn(Points::open(&self.points(number), state.spec.dim()))
+            let Some(points) =
+                ok_or_warn(Points::open(&self.points(number), state.spec.dim()).await)
             else {
                 continue;
             };
-            let postings =
-                state.spec.text().map(|_| Postings::open(&self.postings(number), &points));
+            let postings = match state.spec.text() {
+                Some(_) => Some(Postings::open(&self.postings(number), &points).await),
+                None => None,
+            };
             let Some(postings) = ok_or_warn(postings.transpose()) else { continue };
             // Without its graph it is a flat segment, and will be given one again.
-            let graph =
-                has_graph.then(|| ok_or_warn(Graph::open(&self.graph(number), &points))).flatten();
+            let graph = match has_graph {
+                true => ok_or_warn(Graph::open(&self.graph(number), &points).await),
+                false => None,
+            };
             let deleted = file.try_get(section).map(|words| Bitmap(words.to_vec()));
             let Some(deleted) = deleted.filter(|deleted| deleted.fits(points.count())) else {
                 continue;

@@ -147,18 +147,19 @@ impl<S: Snapshot> Indexes<S> {
     }
 }
 
-/// What the node's indexing tasks call. Each step publishes the state that it leaves.
+/// What the node's indexing tasks call. Each publishes the state that it leaves. They are made of
+/// [steps](foreshore_model::steps), and natively they block.
 impl Worker {
-    /// Brings the index up to `view`. Blocks, for a long time if it has to scan the namespace.
-    pub fn follow<S: Snapshot>(&self, indexes: &Indexes<S>, view: &View<S>) -> Result<()> {
-        let outcome = self.catch_up(view, || indexes.metric(view, &self.spec));
+    /// Brings the index up to `view`. It takes long if it has to scan the namespace.
+    pub async fn follow<S: Snapshot>(&self, indexes: &Indexes<S>, view: &View<S>) -> Result<()> {
+        let outcome = self.catch_up(view, || indexes.metric(view, &self.spec)).await;
         indexes.republish();
         outcome
     }
 
-    /// Makes one merge. Blocks, for minutes if it is large, while searches and writes continue.
-    pub fn build<S: Snapshot>(&self, indexes: &Indexes<S>, threads: usize) -> Result<()> {
-        let outcome = self.merge_next(threads);
+    /// Makes one merge. It takes minutes if it is large, while searches and writes continue.
+    pub async fn build<S: Snapshot>(&self, indexes: &Indexes<S>, threads: usize) -> Result<()> {
+        let outcome = self.merge_next(threads).await;
         indexes.republish();
         outcome
     }

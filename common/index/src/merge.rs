@@ -16,7 +16,8 @@ use crate::state::{Segment, State};
 pub(super) const MIN_GRAPH_POINTS: u32 = 256;
 /// A build holds about 2 KB a point, and its codes, so this bounds its memory.
 const MAX_POINTS: u32 = 250_000;
-const MAX_COMPONENTS: u32 = 1 << 28;
+/// A browser holds a merge's sources and its result in memory.
+const MAX_COMPONENTS: u32 = if cfg!(target_arch = "wasm32") { 1 << 24 } else { 1 << 28 };
 
 /// How many text segments are merged at once, and the ratio between the sizes of two tiers.
 const FAN_IN: usize = 4;

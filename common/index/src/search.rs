@@ -12,7 +12,6 @@ mod keywords;
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use foreshore_model::catalog::{Member, PLUGIN_NAMESPACE, plugin_record};
@@ -23,6 +22,7 @@ use foreshore_model::{
 use foreshore_state::keys::{self, Scoped};
 use foreshore_state::{Direction, KeyRange, Reader, Snapshot, Table, View};
 use foreshore_vector::{DistanceComputer, Nearest, Point, PointMeta, check_deadline};
+use web_time::Instant;
 
 use crate::indexes::{Indexes, PublishedIndexes};
 use crate::state::{HeadPoint, Segment, Spec, State, meta_of};

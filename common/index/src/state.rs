@@ -6,7 +6,6 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use foreshore_model::catalog::Plugin;
@@ -23,6 +22,7 @@ use foreshore_text::Document;
 use foreshore_vector::{Bitmap, Graph, Metric, Point, PointMeta, Points, check_deadline};
 use imbl::OrdMap;
 use parking_lot::RwLock;
+use web_time::Instant;
 
 use crate::text::{Extractor, HAS_TEXT, Postings};
 

@@ -94,24 +94,24 @@ impl Postings {
         Self { file, by_expiry: expiring.iter().map(|(_, point)| *point).collect() }
     }
 
-    pub fn write(
+    pub async fn write(
         path: &Path,
         points: &Points,
-        fill: impl FnOnce(Sink<'_>) -> Result<()>,
+        fill: impl AsyncFnOnce(Sink<'_>) -> Result<()>,
     ) -> Result<Self> {
         let mut out = SectionWriter::create(path)?;
-        fill(&mut |bytes: &[u8]| out.append(bytes))?;
+        fill(&mut |bytes: &[u8]| out.append(bytes)).await?;
         out.section::<u8>(&[])?;
         out.finish().map(|file| Self::new(file, points))
     }
 
     /// Refuses postings that are not of `points`.
-    pub fn open(path: &Path, points: &Points) -> Result<Self> {
+    pub async fn open(path: &Path, points: &Points) -> Result<Self> {
         let has_shape = |file: &Sections| {
             let segment = Segment::parse(file.try_get(0)?).ok()?;
             Some(segment.count() == points.count() && segment.verify().is_ok())
         };
-        Sections::open(path, has_shape).map(|file| Self::new(file, points))
+        Sections::open(path, has_shape).await.map(|file| Self::new(file, points))
     }
 
     pub fn segment(&self) -> Segment<'_> {

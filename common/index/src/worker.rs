@@ -1,26 +1,29 @@
 //! Keeps one index up to date.
 //!
-//! Two jobs run side by side, each on a blocking thread that the node provides. Catching up applies
-//! new commits to the head and flushes a full head to a flat segment; if the log does not reach
-//! back far enough, it scans the namespace instead. Merging combines segments and builds their
-//! graph or their posting lists.
+//! Two jobs run side by side, each on a thread that the node provides, or in a browser by turns.
+//! Catching up applies new commits to the head and flushes a full head to a flat segment; if the log
+//! does not reach back far enough, it scans the namespace instead. Merging combines segments and builds
+//! their graph or their posting lists.
 //!
 //! The `writer` lock guards the mutable state. Catching up holds it throughout, and a merge only at
-//! its start and end. The `status` lock is held briefly, and never while waiting for `writer`.
+//! its start and end. The `status` lock is held briefly, and never while waiting for `writer`,
+//! nor across a pause.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use foreshore_model::steps::{finish, pause};
 use foreshore_model::{
     Error, IndexStage, IndexStatus, Item, Position, Query, Result, Rows, Scope, Timestamp, sort_by,
 };
 use foreshore_state::{Reader, Snapshot, View, keys};
 use foreshore_vector::{Bitmap, Build, Metric, Point, PointMeta, Points, Progress};
 use imbl::OrdMap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use web_time::Instant;
 
 use crate::folder::Folder;
 use crate::merge::{MIN_GRAPH_POINTS, Origin, install, next_merge, quick_text_merge, unbuilt};
@@ -37,8 +40,9 @@ const RECOUNT_INTERVAL: Duration = Duration::from_mins(1);
 /// The head is in memory and every search scans it, so it is flushed at either limit.
 const HEAD_POINTS: usize = 1_024;
 const HEAD_BYTES: usize = 4 << 20;
-/// The most that is put into one flat segment, and so held in memory for it.
-const FLAT_BYTES: usize = 32 << 20;
+/// The most that is put into one flat segment, and so held in memory for it. Its posting lists are
+/// made in one step.
+const FLAT_BYTES: usize = if cfg!(target_arch = "wasm32") { HEAD_BYTES } else { 32 << 20 };
 /// How often the manifest is saved, which bounds what a restart replays.
 const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -194,14 +198,23 @@ impl Worker {
         }
     }
 
+    /// With one thread, a job that has paused with the lock needs more turns before it lets go.
+    async fn lock_writer(&self) -> MutexGuard<'_, Writer> {
+        while cfg!(target_arch = "wasm32") && self.writer.is_locked() {
+            pause().await;
+        }
+        self.writer.lock()
+    }
+
     /// Applies the commits up to `view`. `metric` is called only if the state has to be loaded.
-    pub(super) fn catch_up<S: Snapshot>(
+    #[expect(clippy::await_holding_lock, reason = "`lock_writer` allows for it")]
+    pub(super) async fn catch_up<S: Snapshot>(
         &self,
         view: &View<S>,
         metric: impl FnOnce() -> Result<Metric>,
     ) -> Result<()> {
-        let mut writer = self.writer.lock();
-        let (state, failure) = match self.advance(&mut writer, view, metric) {
+        let mut writer = self.lock_writer().await;
+        let (state, failure) = match self.advance(&mut writer, view, metric).await {
             Ok(state) => (Some(state), None),
             Err(failure) => (None, Some(failure)),
         };
@@ -212,7 +225,7 @@ impl Worker {
         failure.map_or(Ok(()), Err)
     }
 
-    fn advance<S: Snapshot>(
+    async fn advance<S: Snapshot>(
         &self,
         writer: &mut Writer,
         view: &View<S>,
@@ -221,7 +234,7 @@ impl Worker {
         self.check_cancelled()?;
         let (mut state, is_whole) = match writer.state.take() {
             Some(state) => (state, true),
-            None => self.open(writer, view, metric)?,
+            None => self.open(writer, view, metric).await?,
         };
         let position = state.unchanged_through(view);
         writer.is_unsaved |= position != state.position;
@@ -237,23 +250,25 @@ impl Worker {
             || !state.leads_to(view)
             || state.unfit_is_stale && is_idle && writer.start_recount_if_due();
         if must_scan {
-            self.scan_namespace(writer, &mut state, view)?;
+            self.scan_namespace(writer, &mut state, view).await?;
         }
         while state.position != view.position() {
             writer.is_unsaved = true;
-            let mut flush = |state: &mut State| self.flush(writer, state, true).map(|()| true);
+            let mut flush =
+                |state: &mut State| finish(self.flush(writer, state, true)).map(|()| true);
             if state.step(view, None, &mut flush)? == Some(true) {
                 self.status.lock().changed_at = Some(Instant::now());
             }
             if state.head.len() >= HEAD_POINTS || state.head_bytes() >= HEAD_BYTES {
-                self.flush(writer, &mut state, true)?;
+                self.flush(writer, &mut state, true).await?;
             }
+            pause().await;
         }
         let is_buildable = state.head.len() >= MIN_GRAPH_POINTS as usize;
         writer.buildable_since =
             is_buildable.then(|| writer.buildable_since.unwrap_or_else(Instant::now));
         if writer.buildable_since.is_some_and(|since| self.status.lock().has_waited(since)) {
-            self.flush(writer, &mut state, true)?;
+            self.flush(writer, &mut state, true).await?;
         }
         // A build would drop these too, but builds may be failing.
         state.segments.retain(|it| it.live > 0 || writer.is_merging(it));
@@ -272,7 +287,7 @@ impl Worker {
     }
 
     /// Loads the state from the folder. Also returns whether nothing was missing.
-    fn open<S: Snapshot>(
+    async fn open<S: Snapshot>(
         &self,
         writer: &mut Writer,
         view: &View<S>,
@@ -289,7 +304,7 @@ impl Worker {
             unfit: 0,
             unfit_is_stale: false,
         };
-        let head = self.folder.load(&mut state)?;
+        let head = self.folder.load(&mut state).await?;
         self.folder
             .remove_unused_files(&state, writer.building.as_ref().map(|(number, _)| *number));
         writer.last_number =
@@ -301,13 +316,14 @@ impl Worker {
             if reader.cell(key)?.is_some_and(|cell| reader.is_visible(&cell, tombstone)) {
                 state.set(view, key, view.snapshot.get(key)?)?;
             }
+            pause().await;
         }
         Ok((state, head.is_some()))
     }
 
     /// Scans the namespace to make the state match the view. Points that are still correct stay in
     /// their segments, so their graphs need no rebuild.
-    fn scan_namespace<S: Snapshot>(
+    async fn scan_namespace<S: Snapshot>(
         &self,
         writer: &mut Writer,
         state: &mut State,
@@ -334,8 +350,9 @@ impl Worker {
                         None => self.add_vector(state, &mut confirmed, &item),
                     }
                     if state.head_bytes() >= FLAT_BYTES {
-                        self.flush(writer, state, false)?;
+                        self.flush(writer, state, false).await?;
                     }
+                    pause().await;
                 }
                 rest = page.next.map(|token| query.resume(token));
             }
@@ -389,7 +406,7 @@ impl Worker {
     /// Writes the head to a segment. With `merge`, small segments are merged too, so that there are
     /// few of them however long a build takes: the newest flat ones that are no larger than the head,
     /// or text segments by their usual policy.
-    fn flush(&self, writer: &mut Writer, state: &mut State, merge: bool) -> Result<()> {
+    async fn flush(&self, writer: &mut Writer, state: &mut State, merge: bool) -> Result<()> {
         let (mut merged, mut count) = (Vec::new(), state.head.len());
         while let Some(last) =
             state.segments.last().filter(|it| merge && it.is_flat() && !writer.is_merging(it))
@@ -408,14 +425,15 @@ impl Worker {
         sort_by(&mut points, |a, b| a.key.cmp(b.key));
         writer.last_number += 1;
         let (number, dim) = (writer.last_number, self.spec.dim());
-        let points = Points::write(&self.folder.points(number), dim, points.into_iter())?;
+        let points = Points::write(&self.folder.points(number), dim, points.into_iter()).await?;
         let mut segment = Segment::new(number, points);
         if self.spec.text().is_some() {
             let documents = Vec::from_iter(head.values().filter_map(|it| it.document.as_ref()));
             let path = self.folder.postings(number);
-            let postings = Postings::write(&path, &segment.points, |out| {
+            let postings = Postings::write(&path, &segment.points, async |out| {
                 foreshore_text::build(&documents, out)
-            })?;
+            })
+            .await?;
             segment.postings = Some(Arc::new(postings));
         }
         state.segments.push(segment);
@@ -427,16 +445,17 @@ impl Worker {
         {
             writer.last_number += 1;
             self.folder.check_free_space(room_to_merge(state, &sources))?;
-            let (segment, origins) = self.merge(writer.last_number, &sources, &state.metric, 1)?;
+            let (segment, origins) =
+                self.merge(writer.last_number, &sources, &state.metric, 1).await?;
             install(state, &sources, segment, &origins);
         }
         Ok(())
     }
 
     /// Merges the segments that the policy picks. The lock is released while the graph is built.
-    pub(super) fn merge_next(&self, threads: usize) -> Result<()> {
+    pub(super) async fn merge_next(&self, threads: usize) -> Result<()> {
         let (number, sources, metric, room) = {
-            let mut writer = self.writer.lock();
+            let mut writer = self.lock_writer().await;
             let Some(state) = &writer.state else { return Ok(()) };
             let (sources, metric): (Vec<_>, _) =
                 (next_merge(state).into_iter().cloned().collect(), state.metric.clone());
@@ -446,11 +465,11 @@ impl Worker {
                 Some((writer.last_number, sources.iter().map(|it| it.number).collect()));
             (writer.last_number, sources, metric, room)
         };
-        let built = self
-            .folder
-            .check_free_space(room)
-            .and_then(|()| self.merge(number, &sources, &metric, threads));
-        let mut writer = self.writer.lock();
+        let built = match self.folder.check_free_space(room) {
+            Ok(()) => self.merge(number, &sources, &metric, threads).await,
+            Err(error) => Err(error),
+        };
+        let mut writer = self.lock_writer().await;
         writer.building = None;
         self.progress.linked.store(0, Relaxed);
         let Some(mut state) = writer.state.take() else { return built.map(drop) };
@@ -464,7 +483,7 @@ impl Worker {
     }
 
     /// The new segment, and for each of its points, the source and the point that it came from.
-    fn merge(
+    async fn merge(
         &self,
         number: u64,
         sources: &[Segment],
@@ -478,22 +497,24 @@ impl Worker {
         let key = |&(source, point): &(usize, u32)| sources[source].points.key(point);
         sort_by(&mut origins, |a, b| key(a).cmp(key(b)));
         let merged = origins.iter().map(|&(source, point)| sources[source].points.point(point));
-        let points = Points::write(&self.folder.points(number), self.spec.dim(), merged)?;
+        let points = Points::write(&self.folder.points(number), self.spec.dim(), merged).await?;
         let mut segment = Segment::new(number, points);
         if self.spec.text().is_some() {
             let inputs = Vec::from_iter(sources.iter().map(Segment::text));
             let postings =
-                Postings::write(&self.folder.postings(number), &segment.points, |out| {
+                Postings::write(&self.folder.postings(number), &segment.points, async |out| {
                     foreshore_text::merge(&inputs, &origins, &mut |bytes: &[u8]| {
                         self.check_cancelled().and_then(|()| out(bytes))
                     })
-                })?;
+                    .await
+                })
+                .await?;
             segment.postings = Some(Arc::new(postings));
         } else if let Some(index) = self.spec.vectors().filter(|_| segment.live >= MIN_GRAPH_POINTS)
         {
             let (points, progress) = (&*segment.points, &self.progress);
             let build = Build { points, metric, quantise: index.quantise, threads, progress };
-            segment.graph = Some(Arc::new(build.run(&self.folder.graph(number))?));
+            segment.graph = Some(Arc::new(build.run(&self.folder.graph(number)).await?));
         }
         Ok((segment, origins))
     }

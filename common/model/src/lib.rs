@@ -72,6 +72,8 @@ pub mod sort_key;
 #[doc(hidden)]
 pub mod splice;
 mod status;
+#[doc(hidden)]
+pub mod steps;
 mod subscription;
 mod template;
 mod text_index;

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::dispatch::{Interest, Next};
-use crate::{Node, blocking, in_background};
+use crate::{Node, blocking, steps};
 
 /// Commits are taken in a few at a time. A search reads the rest from the log by itself.
 const BATCH_DELAY: Duration = Duration::from_millis(2);
@@ -79,7 +79,8 @@ async fn run_follower<N: Node>(node: &Arc<N>, worker: &Arc<Worker>) {
         loop {
             let (position, indexes, own) =
                 (view.position(), node.indexes().clone(), worker.clone());
-            pause_after(blocking(move || own.follow(&indexes, &view)).await, &mut backoff).await;
+            let follow = steps::blocking(move || async move { own.follow(&indexes, &view).await });
+            pause_after(follow.await, &mut backoff).await;
             timeout(TICK, subscription.touched(position)).await.ok();
             sleep(BATCH_DELAY).await;
             if matches!(subscription.next(position), Next::Dropped) {
@@ -98,9 +99,9 @@ async fn run_builder<N: Node>(node: &Arc<N>, worker: &Arc<Worker>, building: &Ar
         }
         let permit = building.clone().lock_owned().await;
         let (indexes, worker) = (node.indexes().clone(), worker.clone());
-        let build = in_background("build", move || {
+        let build = steps::in_background("build", move || async move {
             let _while_building = permit;
-            worker.build(&indexes, crate::processors())
+            worker.build(&indexes, crate::processors()).await
         });
         pause_after(build.await, &mut backoff).await;
     }

@@ -34,6 +34,7 @@ mod run;
 mod server;
 mod service;
 mod slots;
+mod steps;
 mod token_expiry;
 mod users;
 mod views;

@@ -14,6 +14,7 @@
 
 use std::collections::HashMap;
 
+use foreshore_model::steps::pause;
 use foreshore_model::{Error, Result};
 
 use crate::analysis::Document;
@@ -238,7 +239,8 @@ impl Input<'_> {
 
 /// Writes a segment of some of the sources' documents. `origins` has, for each in its new order, the
 /// index of its source and its number there. The documents of each source must stay in order.
-pub fn merge(sources: &[Segment], origins: &[(usize, u32)], out: Sink<'_>) -> Result<()> {
+/// Each term is a [step](foreshore_model::steps).
+pub async fn merge(sources: &[Segment<'_>], origins: &[(usize, u32)], out: Sink<'_>) -> Result<()> {
     let mut numbers = Vec::from_iter(sources.iter().map(|it| vec![END; it.lengths.len()]));
     for (number, &(source, document)) in (0..).zip(origins) {
         numbers[source][document as usize] = number;
@@ -262,6 +264,7 @@ pub fn merge(sources: &[Segment], origins: &[(usize, u32)], out: Sink<'_>) -> Re
             cursor.advance();
         }
         writer.close_term(term)?;
+        pause().await;
     }
     let length = |&(source, document): &(usize, u32)| sources[source].lengths[document as usize];
     writer.finish(&Vec::from_iter(origins.iter().map(length)))

@@ -1,6 +1,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use foreshore_model::steps::finish;
 use foreshore_model::{Error, Result, limits};
 use rand::prelude::*;
 
@@ -384,7 +385,7 @@ fn a_merge_gives_the_bytes_that_a_build_of_the_kept_documents_does() {
         let kept = Vec::from_iter((0..2_000usize).filter(|_| random.random_bool(share)));
         let origins = Vec::from_iter(kept.iter().map(|index| (index % 3, (index / 3) as u32)));
         let documents = Vec::from_iter(kept.iter().map(|index| &library.documents[*index]));
-        let merged = written(|out| merge(&sources, &origins, out));
+        let merged = written(|out| finish(merge(&sources, &origins, out)));
         assert!(merged == written(|out| build(&documents, out)));
     }
 }

@@ -9,6 +9,7 @@
 use std::borrow::Cow;
 
 use foreshore_model::prefetch;
+use foreshore_model::steps::pause;
 
 use crate::kernels::{CODE_LANES, KERNELS};
 use crate::metric::{Metric, norm};
@@ -91,7 +92,7 @@ fn median(points: &Points, metric: &Metric) -> Vec<f32> {
 
 impl Codes<'_> {
     /// The codes of all the points, and which are coarse. None if they would not help.
-    pub fn of(points: &Points, metric: &Metric) -> Option<(Codes<'static>, Bitmap)> {
+    pub async fn of(points: &Points, metric: &Metric) -> Option<(Codes<'static>, Bitmap)> {
         if points.dim() < MIN_DIM || matches!(metric, Metric::Custom(_)) {
             return None;
         }
@@ -117,6 +118,7 @@ impl Codes<'_> {
                     nearest[place] = distance;
                 }
             }
+            pause().await;
         }
         let mut spacings: Vec<_> =
             probes.iter().map(|(_, nearest)| nearest[PROBED_NEIGHBOUR - 1]).collect();

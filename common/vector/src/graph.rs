@@ -100,7 +100,7 @@ impl Graph {
     }
 
     /// Refuses a graph that is not over `points`.
-    pub fn open(path: &Path, points: &Points) -> Result<Self> {
+    pub async fn open(path: &Path, points: &Points) -> Result<Self> {
         let count = points.count();
         let links_are_valid =
             |links: &[u32]| links.iter().all(|link| *link < count || *link == NO_LINK);
@@ -117,7 +117,7 @@ impl Graph {
             }
             Some(fits)
         };
-        Sections::open(path, has_shape).map(Self)
+        Sections::open(path, has_shape).await.map(Self)
     }
 
     pub(crate) fn codes(&self) -> Option<Codes<'_>> {

@@ -1,7 +1,7 @@
 //! The inner loops, compiled for each instruction set and chosen once, at run time.
 //!
 //! Each loop is written once, over fixed-size lanes that the compiler turns into whatever vector
-//! registers it is allowed. Only the AVX2 code product is spelt out, since no compiler finds it.
+//! registers it is allowed. Only two code products are spelt out, since no compiler finds them.
 #![allow(unsafe_code)]
 
 use std::sync::LazyLock;
@@ -30,7 +30,9 @@ const BASELINE: Kernels = Kernels {
 fn supported() -> Vec<Kernels> {
     #[cfg(target_arch = "x86_64")]
     let wider = x86::supported();
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "wasm32")]
+    let wider = vec![wasm::SIMD];
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "wasm32")))]
     let wider = Vec::new();
     [wider, vec![BASELINE]].concat()
 }
@@ -126,6 +128,38 @@ mod x86 {
             sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
         }
         bytemuck::cast::<_, [i32; 8]>(sums).iter().sum()
+    }
+}
+
+/// Every browser that can store an edge has these instructions.
+#[cfg(target_arch = "wasm32")]
+mod wasm {
+    use std::arch::wasm32::*;
+
+    use super::Kernels;
+
+    pub const SIMD: Kernels = Kernels { dot, squared_distance, dot_codes };
+
+    #[target_feature(enable = "simd128")]
+    fn dot(a: &[f32], b: &[f32]) -> f32 {
+        super::dot::<16, false>(a, b)
+    }
+
+    #[target_feature(enable = "simd128")]
+    fn squared_distance(a: &[f32], b: &[f32]) -> f32 {
+        super::squared_distance::<16, false>(a, b)
+    }
+
+    /// No code is -128, so the sum of two products fits in 16 bits.
+    #[target_feature(enable = "simd128")]
+    fn dot_codes(a: &[i8], b: &[i8]) -> i32 {
+        let mut sums = i32x4_splat(0);
+        for (a, b) in a.as_chunks::<16>().0.iter().zip(b.as_chunks::<16>().0) {
+            let (a, b): (v128, v128) = (bytemuck::cast(*a), bytemuck::cast(*b));
+            let pairs = i16x8_add(i16x8_extmul_low_i8x16(a, b), i16x8_extmul_high_i8x16(a, b));
+            sums = i32x4_add(sums, i32x4_extadd_pairwise_i16x8(pairs));
+        }
+        bytemuck::cast::<_, [i32; 4]>(sums).iter().sum()
     }
 }
 

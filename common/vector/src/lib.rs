@@ -11,6 +11,9 @@
 //! Returned distances are always exact, and `k` points are returned whenever `k` pass the caller's
 //! predicate. Files never change once written, so searches take no locks. This crate knows nothing
 //! of stores, logs or plugins, and starts threads only to build a graph.
+//!
+//! A browser has neither threads nor mappings. So whatever takes long is written in
+//! [steps](foreshore_model::steps), and there a file is read into memory.
 
 mod build;
 mod codes;

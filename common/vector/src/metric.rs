@@ -1,9 +1,9 @@
 //! Exact distances between vectors. Smaller is nearer.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use foreshore_model::{Error, Result, prefetch};
+use web_time::Instant;
 
 use crate::kernels::KERNELS;
 

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::path::Path;
 
+use foreshore_model::steps::pause;
 use foreshore_model::{Epoch, Position, Result, Timestamp, Version};
 
 use crate::sections::{SectionWriter, Sections};
@@ -37,7 +38,7 @@ pub struct Points {
 
 impl Points {
     /// `points` must be sorted by key.
-    pub fn write<'a>(
+    pub async fn write<'a>(
         path: &Path,
         dim: usize,
         points: impl Iterator<Item = Point<'a>>,
@@ -52,6 +53,7 @@ impl Points {
             let [timestamp, expires_at] =
                 [timestamp, expires_at].map(|time| time.as_micros() as u64);
             metas.push([version.0.epoch.0, version.0.seq, timestamp, expires_at]);
+            pause().await;
         }
         out.section::<f32>(&[])?;
         out.section(&keys)?;
@@ -60,7 +62,7 @@ impl Points {
         Ok(Self { file: out.finish()?, dim })
     }
 
-    pub fn open(path: &Path, dim: usize) -> Result<Self> {
+    pub async fn open(path: &Path, dim: usize) -> Result<Self> {
         let has_shape = |file: &Sections| {
             let count = file.try_get::<[u64; 4]>(METADATA)?.len();
             let (keys, bounds) = (file.try_get::<u8>(KEYS)?, file.try_get::<u64>(KEY_BOUNDS)?);
@@ -72,7 +74,7 @@ impl Points {
                     && bounds.windows(2).map(key).is_sorted_by(|a, b| a < b),
             )
         };
-        Ok(Self { file: Sections::open(path, has_shape)?, dim })
+        Ok(Self { file: Sections::open(path, has_shape).await?, dim })
     }
 
     pub fn count(&self) -> u32 {

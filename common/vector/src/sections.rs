@@ -4,19 +4,23 @@
 //! Numbers are in the machine's byte order, and nothing is synced. The files are derived from the
 //! store, so one that is torn, damaged or from another kind of machine is rebuilt.
 
-use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
+use foreshore_model::steps::pause;
 use foreshore_model::{Error, Result};
-use memmap2::Mmap;
+use foreshore_storage::fs::File;
+
+use self::contents::Contents;
 
 /// Changes with the layout of any of these files.
 const MAGIC: u64 = u64::from_be_bytes(*b"FSHVEC01");
 const ALIGNMENT: usize = 64;
 const WRITE_BUFFER: usize = 2 << 20;
+/// How much of a file is checked in one step.
+const HASHED_BYTES: usize = 1 << 20;
 
 fn failed(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::internal(format!("{}: {cause}", path.display()))
@@ -68,19 +72,24 @@ impl SectionWriter {
 }
 
 pub struct Sections {
-    map: Mmap,
+    map: Contents,
     sections: Vec<Range<usize>>,
 }
 
 impl Sections {
     /// Reads the whole file once to verify its checksum. An intact file may still be the wrong one,
     /// so `has_shape` checks the structure that its reader relies on.
-    pub fn open(path: &Path, has_shape: impl FnOnce(&Self) -> Option<bool>) -> Result<Self> {
+    pub async fn open(path: &Path, has_shape: impl FnOnce(&Self) -> Option<bool>) -> Result<Self> {
         let file = File::open(path)
             .and_then(|file| Self::map(&file))
             .map_err(|cause| failed(path, cause))?;
         let (content, checksum) = file.map.split_at(file.map.len() - blake3::OUT_LEN);
-        if blake3::hash(content) != *checksum {
+        let mut hasher = blake3::Hasher::new();
+        for part in content.chunks(HASHED_BYTES) {
+            hasher.update(part);
+            pause().await;
+        }
+        if hasher.finalize() != *checksum {
             return Err(failed(path, "its checksum is wrong"));
         }
         match has_shape(&file) {
@@ -89,10 +98,8 @@ impl Sections {
         }
     }
 
-    #[allow(unsafe_code)]
     fn map(file: &File) -> io::Result<Self> {
-        // SAFETY: the file is in a folder that this node has locked, and is never written again.
-        let map = unsafe { Mmap::map(file)? };
+        let map = contents::of(file)?;
         let sections = table(&map)
             .ok_or_else(|| io::Error::other("it is cut short, or no file of an index"))?;
         Ok(Self { map, sections })
@@ -119,4 +126,42 @@ fn table(file: &[u8]) -> Option<Vec<Range<usize>>> {
     let [rest @ .., count, MAGIC] = words else { return None };
     let bounds = rest.get(rest.len().checked_sub(usize::try_from(*count).ok()?)?..)?;
     Some(bounds.as_chunks().0.iter().map(|[start, end]| *start as usize..*end as usize).collect())
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+mod contents {
+    pub use memmap2::Mmap as Contents;
+
+    #[allow(unsafe_code)]
+    pub fn of(file: &super::File) -> std::io::Result<Contents> {
+        // SAFETY: the file is in a folder that this node has locked, and is never written again.
+        unsafe { Contents::map(file) }
+    }
+}
+
+#[cfg(target_arch = "wasm32")]
+mod contents {
+    use std::io;
+
+    use foreshore_storage::fs::{File, FileExt};
+
+    /// In words, so that every section is aligned. A whole file is a whole number of them.
+    pub struct Contents(Vec<u64>);
+
+    pub fn of(file: &File) -> io::Result<Contents> {
+        let count = usize::try_from(file.metadata()?.len() / 8).unwrap_or(usize::MAX);
+        let mut words = Vec::new();
+        words.try_reserve_exact(count)?;
+        words.resize(count, 0);
+        file.read_exact_at(bytemuck::cast_slice_mut(&mut words), 0).map(|()| Contents(words))
+    }
+
+    impl std::ops::Deref for Contents {
+        type Target = [u8];
+
+        #[inline]
+        fn deref(&self) -> &[u8] {
+            bytemuck::cast_slice(&self.0)
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use foreshore_model::steps::finish;
 use foreshore_model::{Error, Result};
 use rand::prelude::*;
 use tempfile::TempDir;
@@ -70,6 +71,10 @@ struct Built {
 
 impl Built {
     fn new(metric: Metric, vectors: &[Vec<f32>]) -> Result<Self> {
+        Self::linked(metric, vectors, false)
+    }
+
+    fn linked(metric: Metric, vectors: &[Vec<f32>], is_serial: bool) -> Result<Self> {
         let dir = tempfile::tempdir().unwrap();
         let keys: Vec<_> =
             (0..vectors.len() as u32).map(|point| (2 * point + 1).to_be_bytes()).collect();
@@ -78,11 +83,15 @@ impl Built {
             vector,
             meta: PointMeta::default(),
         });
-        let points = Points::write(&dir.path().join("points"), DIM, points)?;
+        let points = finish(Points::write(&dir.path().join("points"), DIM, points))?;
         let progress = &Progress::default();
-        Build { points: &points, metric: &metric, quantise: true, threads: 2, progress }
-            .run(&dir.path().join("graph"))?;
-        Ok(Self { graph: Graph::open(&dir.path().join("graph"), &points)?, metric, points, dir })
+        let build =
+            Build { points: &points, metric: &metric, quantise: true, threads: 2, progress };
+        let path = dir.path().join("graph");
+        let built =
+            if is_serial { finish(build.run_serially(&path)) } else { finish(build.run(&path)) };
+        built?;
+        Ok(Self { graph: finish(Graph::open(&path, &points))?, metric, points, dir })
     }
 
     /// Checks that every answer is whole and exact, and returns how much of the truth they hold.
@@ -144,6 +153,25 @@ fn every_metric_finds_the_nearest_and_reports_exact_distances() {
     let (recall, has_codes) =
         recall_of(Metric::Custom(Arc::new(Manhattan(usize::MAX))), 23, |_, _| ());
     assert!(recall >= 0.97 && !has_codes, "{recall}");
+}
+
+#[test]
+fn the_builder_of_a_browser_finds_the_nearest_and_reports_a_failed_metric() {
+    let vectors = cloud(COUNT + 40, |index, vector| {
+        vector.iter_mut().for_each(|it| *it *= (1 + index % 7) as f32)
+    });
+    let manhattan = |life| Metric::Custom(Arc::new(Manhattan(life)));
+    for metric in [Metric::Cosine, Metric::Dot, Metric::L2, manhattan(usize::MAX)] {
+        let built = Built::linked(metric, &vectors[..COUNT], true).unwrap();
+        let recall = built.recall(vectors[COUNT..].iter(), ALL, |_| true);
+        assert!(recall >= 0.95, "{recall}");
+    }
+    for count in [1, 16, 17] {
+        let built = Built::linked(Metric::L2, &vectors[..count], true).unwrap();
+        assert_eq!(built.recall(vectors[COUNT..].iter(), 0..count as u32, |_| true), 1.0);
+    }
+    let failure = Built::linked(manhattan(50_000), &vectors, true).err();
+    assert_eq!(failure, Some(Error::plugin("worn out")));
 }
 
 #[test]
@@ -224,8 +252,8 @@ fn keys_are_found_by_order_and_any_damage_to_a_file_is_noticed() {
         flipped[at] ^= 0x80;
         for bytes in [&flipped, &whole[..at]] {
             std::fs::write(&damaged, bytes).unwrap();
-            assert!(Points::open(&damaged, DIM).is_err(), "damage at {at}");
+            assert!(finish(Points::open(&damaged, DIM)).is_err(), "damage at {at}");
         }
     }
-    assert_eq!(Points::open(&dir.path().join("points"), DIM).unwrap().count(), 5);
+    assert_eq!(finish(Points::open(&dir.path().join("points"), DIM)).unwrap().count(), 5);
 }

@@ -2,6 +2,7 @@
 
 use foreshore_model::ErrorKind::Internal;
 use foreshore_model::Result;
+use foreshore_model::steps::finish;
 use foreshore_text::{
     Analyzer, Corpus, Document, Match, Part, Query, Segment, Sink, Visitor, build, merge, search,
 };
@@ -78,7 +79,7 @@ fn check(input: &[u8]) -> bool {
     let parse = || Segment::parse(input).and_then(|segment| segment.verify().map(|()| segment));
     let Some(segment) = accepted(BUDGET.hold(input.len(), parse), Internal) else { return false };
     let origins = Vec::from_iter((0..segment.count()).map(|document| (0, document)));
-    let bytes = written(|out| merge(&[segment], &origins, out));
+    let bytes = written(|out| finish(merge(&[segment], &origins, out)));
     let rewritten = Segment::parse(&bytes).unwrap();
     rewritten.verify().unwrap();
     for text in QUERIES {

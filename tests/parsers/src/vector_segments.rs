@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use foreshore_model::ErrorKind::Internal;
+use foreshore_model::steps::finish;
 use foreshore_vector::{
     Build, DistanceComputer, Graph, Metric, Nearest, Point, PointMeta, Points, Progress,
 };
@@ -33,9 +34,10 @@ fn seed(count: u8, dim: u8, metric: u8) -> Vec<u8> {
         vector: &vector[..dim.into()],
         meta: PointMeta::default(),
     });
-    let points = &Points::write(&paths[0], dim.into(), points).unwrap();
+    let points = &finish(Points::write(&paths[0], dim.into(), points)).unwrap();
     let (progress, measure) = (&Progress::default(), &METRICS[usize::from(metric)]);
-    Build { points, metric: measure, quantise: true, threads: 1, progress }.run(&paths[1]).unwrap();
+    let build = Build { points, metric: measure, quantise: true, threads: 1, progress };
+    finish(build.run(&paths[1])).unwrap();
     let content = |path: &Path| {
         let file = fs::read(path).unwrap();
         file[..file.len() - blake3::OUT_LEN].to_vec()
@@ -59,7 +61,7 @@ fn check(input: &[u8]) -> bool {
     let (dim, metric) = (usize::from(dim), &METRICS[usize::from(metric) % METRICS.len()]);
 
     let file = with_checksum(points);
-    let points = BUDGET.hold(points.len(), || Points::open(file.path(), dim));
+    let points = BUDGET.hold(points.len(), || finish(Points::open(file.path(), dim)));
     let Some(points) = accepted(points, Internal) else { return false };
     for point in (0..points.count()).map(|point| points.point(point)) {
         let found = points.find(point.key).map(|found| points.key(found));
@@ -68,7 +70,7 @@ fn check(input: &[u8]) -> bool {
     search(&points, None, metric, dim);
 
     let file = with_checksum(graph);
-    let graph = BUDGET.hold(graph.len(), || Graph::open(file.path(), &points));
+    let graph = BUDGET.hold(graph.len(), || finish(Graph::open(file.path(), &points)));
     accepted(graph, Internal).inspect(|graph| search(&points, Some(graph), metric, dim)).is_some()
 }
 
