@@ -20,20 +20,29 @@ const INVALID_SHARE: Error = Error::PeerMisbehaved(PeerMisbehaved::InvalidKeySha
 
 /// ring's algorithms, with the post-quantum key exchange ahead of its own.
 pub fn crypto_provider() -> Arc<CryptoProvider> {
+    provider_with(&X25519MlKem768)
+}
+
+/// The same for a client, so that a program that never listens does not link ML-KEM's encapsulation.
+pub(super) fn client_provider() -> Arc<CryptoProvider> {
+    provider_with(&ClientSide)
+}
+
+fn provider_with(first_choice: &'static dyn SupportedKxGroup) -> Arc<CryptoProvider> {
     let mut provider = classical_provider();
-    provider.kx_groups.insert(0, &X25519MlKem768);
+    provider.kx_groups.insert(0, first_choice);
     Arc::new(provider)
 }
 
 #[allow(deprecated, reason = "it lacks a post-quantum key exchange, which this file adds")]
-fn classical_provider() -> CryptoProvider {
+pub(crate) fn classical_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
 /// Has a client make a share for its first choice alone. By default it would also make one on P-384, at
 /// each attempt to connect. A node that wants that one asks for it, which takes a round trip.
 #[derive(Debug)]
-pub(super) struct FirstChoice;
+pub(crate) struct FirstChoice;
 
 impl KeyShareSelector for FirstChoice {
     fn select_key_shares(
@@ -46,14 +55,30 @@ impl KeyShareSelector for FirstChoice {
 }
 
 #[derive(Debug)]
-struct X25519MlKem768;
+struct ClientSide;
 
-impl SupportedKxGroup for X25519MlKem768 {
-    /// The client's side.
+impl SupportedKxGroup for ClientSide {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
         let (ml_kem, x25519) = (mlkem768::generate_key_pair(random()?), X25519.start()?);
         let share = [ml_kem.pk(), x25519.pub_key()].concat();
         Ok(Box::new(Started { ml_kem, x25519, share }))
+    }
+
+    fn name(&self) -> NamedGroup {
+        NamedGroup::X25519MLKEM768
+    }
+
+    fn usable_for_version(&self, version: ProtocolVersion) -> bool {
+        version == ProtocolVersion::TLSv1_3
+    }
+}
+
+#[derive(Debug)]
+struct X25519MlKem768;
+
+impl SupportedKxGroup for X25519MlKem768 {
+    fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
+        ClientSide.start()
     }
 
     /// The server's side.
@@ -72,11 +97,11 @@ impl SupportedKxGroup for X25519MlKem768 {
     }
 
     fn name(&self) -> NamedGroup {
-        NamedGroup::X25519MLKEM768
+        ClientSide.name()
     }
 
     fn usable_for_version(&self, version: ProtocolVersion) -> bool {
-        version == ProtocolVersion::TLSv1_3
+        ClientSide.usable_for_version(version)
     }
 }
 
@@ -157,6 +182,7 @@ mod tests {
     fn the_exchange_is_post_quantum_if_both_sides_have_it() {
         let (ours, classical) = (crypto_provider, || Arc::new(classical_provider()));
         assert_eq!(negotiated(ours(), ours()), NamedGroup::X25519MLKEM768);
+        assert_eq!(negotiated(client_provider(), ours()), NamedGroup::X25519MLKEM768);
         let before = negotiated(classical(), classical());
         assert_eq!(negotiated(ours(), classical()), before);
         assert_eq!(negotiated(classical(), ours()), before);

@@ -24,7 +24,7 @@ use rustls::{
 };
 
 use super::certificate::{self, Fingerprint, Peer};
-use super::key_exchange::{FirstChoice, crypto_provider};
+use super::key_exchange::{FirstChoice, client_provider, crypto_provider};
 use crate::transport::{self, Mtu};
 
 /// The host name in the certificate of every core and edge, and of nobody else.
@@ -50,7 +50,7 @@ impl Credentials {
     fn verifier(&self) -> Result<PinnedAuthority> {
         let authority = certificate::fingerprint(&self.authority)?;
         let own_key = Some(certificate::fingerprint(&self.certificate)?);
-        Ok(PinnedAuthority { authority, own_key, provider: crypto_provider() })
+        Ok(PinnedAuthority { authority, own_key, provider: client_provider() })
     }
 
     /// Passes a certificate from the same authority, for the same member and key.
@@ -95,7 +95,7 @@ impl Credentials {
 
 /// For one who has no certificate, and knows the authority only by its fingerprint.
 pub(crate) fn without_certificate(authority: Fingerprint) -> Result<quinn::ClientConfig> {
-    let verifier = PinnedAuthority { authority, own_key: None, provider: crypto_provider() };
+    let verifier = PinnedAuthority { authority, own_key: None, provider: client_provider() };
     over_quic(client_builder(verifier)?.with_no_client_auth(), Mtu::Smallest)
 }
 
@@ -121,7 +121,7 @@ fn roots(authority: &CertificateDer<'_>) -> Result<Arc<RootCertStore>, rustls::E
 fn client_builder(
     verifier: PinnedAuthority,
 ) -> Result<rustls::ConfigBuilder<rustls::ClientConfig, WantsClientCert>> {
-    let builder = rustls::ClientConfig::builder_with_provider(crypto_provider());
+    let builder = rustls::ClientConfig::builder_with_provider(client_provider());
     let builder = builder.with_protocol_versions(&[&TLS13]).map_err(unusable)?;
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
