@@ -131,6 +131,7 @@ impl Core {
             service.clone(),
             options.bytes_in_flight(),
             options.connection_bytes(),
+            options.urls.clone(),
         );
         let (tell, shut_out) = watch::channel(None);
         let background = AbortOnDropHandle::new(tokio::spawn(run_background(

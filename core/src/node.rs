@@ -16,7 +16,7 @@ use foreshore_model::plugin::{PluginReply, PluginRequest};
 use foreshore_model::{
     Call, Error, Position, ReadLevel, Result, Role, Scopes, Status, Timestamp, Write,
 };
-use foreshore_net::{Authority, Client, FrameReader, FrameWriter};
+use foreshore_net::{Authority, Client, FrameReader, FrameWriter, urls_at};
 use foreshore_protocol::{Context, Enrol, Enrolled, Notice, Reply, Request, Route, Topic};
 use foreshore_server::{Attempt, Dispatcher, Node, Presence, RequestContext, blocking, digests};
 use foreshore_state::{KeyRange, View};
@@ -92,8 +92,10 @@ impl CoreNode {
             .flatten()
             .collect()
         };
+        let address = info.address.clone();
         let cluster =
             ClusterState::new(dir, group.clone(), consensus.clone(), peers, info, clock, problems);
+        cluster.note_urls(&address, &urls_at(&address, &options.urls));
         let plugins = group.plugins().clone();
         Ok(Arc::new(Self {
             indexes: Indexes::new(
@@ -158,6 +160,8 @@ impl CoreNode {
             upstream: follows
                 .and_then(|id| membership.nodes.get(&id))
                 .map(|info| info.address.clone()),
+            transport: None,
+            client_transport: None,
             lag: if self.is_always_current() { Some(Duration::ZERO) } else { lag },
             pending: 0,
             rejected: 0,
@@ -283,9 +287,11 @@ impl CoreNode {
                 }
                 Reply::Position(Box::pin(self.group.administer(*change, request, cx)).await?)
             }
-            Request::Invite(invite) => Reply::Ticket(
-                Box::pin(self.group.invite(&self.authority, *invite, cx)).await?.to_string(),
-            ),
+            Request::Invite(invite) => {
+                let mut ticket = Box::pin(self.group.invite(&self.authority, *invite, cx)).await?;
+                ticket.urls = self.cluster.urls_of(&ticket.addresses);
+                Reply::Ticket(ticket.to_string())
+            }
             Request::PluginRequest(plugin_request) => Reply::PluginReply(
                 Box::pin(self.answer_plugin_request(plugin_request, cx.deadline)).await?.into(),
             ),

@@ -16,6 +16,9 @@ pub struct CoreOptions {
     pub listen: SocketAddr,
     /// The `HOST:PORT` that tickets name, if not the address listened on.
     pub advertise: Option<String>,
+    /// The `ws://` or `wss://` URLs that lead to its HTTP port, for those whom UDP fails. The host
+    /// `0.0.0.0` stands for that of its address.
+    pub urls: Vec<String>,
     /// How much of the commit log to keep. An edge that falls further behind copies anew.
     pub log_bytes: u64,
     pub log_age: Duration,
@@ -40,6 +43,7 @@ impl CoreOptions {
             dir: dir.into(),
             listen: (Ipv4Addr::LOCALHOST, 7400).into(),
             advertise: None,
+            urls: Vec::new(),
             log_bytes: 1 << 30,
             log_age: Duration::from_hours(7 * 24),
             memory_budget: 1 << 30,

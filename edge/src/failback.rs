@@ -4,6 +4,8 @@
 //! earlier in its list. One qualifies if it stays healthy for a trial period, holds all the edge's
 //! scopes, and reaches a core that has the edge's position. Each time that a move fails or does not
 //! last, the period doubles, so an upstream that comes and goes is soon left alone.
+//!
+//! An edge that has fallen back to a WebSocket also prefers the same upstream over UDP.
 
 use std::future::pending;
 use std::time::Duration;
@@ -44,6 +46,13 @@ pub(crate) struct Failback {
 impl Failback {
     /// A spare session with an upstream that is better than `current`, once there is one.
     pub async fn find_better(&mut self, node: &EdgeNode, current: &Session) -> Session {
+        tokio::select! {
+            spare = self.find_preferred(node, current) => spare,
+            spare = find_udp(node, current) => spare,
+        }
+    }
+
+    async fn find_preferred(&mut self, node: &EdgeNode, current: &Session) -> Session {
         let rank = node.upstreams.iter().position(|it| it == current.dialled());
         let preferred = &node.upstreams[..rank.unwrap_or(0)];
         if preferred.is_empty() {
@@ -75,6 +84,18 @@ impl Failback {
             Some((at, period)) if now < at + FORGET_AFTER => LONGEST_TRIAL.min(2 * period),
             _ => SHORTEST_TRIAL,
         }
+    }
+}
+
+/// A spare session over UDP, if `current` has fallen back to a WebSocket. A copy is left to finish first.
+async fn find_udp(node: &EdgeNode, current: &Session) -> Session {
+    loop {
+        let spare = node.client.find_udp(current).await;
+        if node.writer.status.borrow().is_live {
+            return spare;
+        }
+        drop(spare);
+        node.writer.status.clone().wait_for(|status| status.is_live).await.ok();
     }
 }
 

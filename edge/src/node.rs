@@ -22,7 +22,7 @@ use foreshore_model::catalog::Member;
 use foreshore_model::feed::Members;
 use foreshore_model::plugin::PluginRequest;
 use foreshore_model::{
-    Error, OutboxEntry, Position, Result, Role, Rows, Status, Timestamp, Write, limits,
+    Error, OutboxEntry, Position, Result, Role, Rows, Status, Timestamp, Transport, Write, limits,
 };
 use foreshore_net::{Client, Listener, Peer, Principal, Roaming, Session, UserFolder};
 use foreshore_protocol::{
@@ -68,6 +68,7 @@ const DISK_RESERVE: u64 = 64 << 20;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LinkStatus {
     pub upstream: Option<String>,
+    pub transport: Option<Transport>,
     pub problem: Option<Error>,
 }
 
@@ -288,6 +289,8 @@ impl EdgeNode {
             position: view.held.as_ref().map(|_| view.position()),
             connected,
             upstream: link.upstream,
+            transport: link.transport,
+            client_transport: None,
             lag: if connected && sync.is_live && !is_overdue { sync.lag } else { age },
             pending: sync.pending,
             rejected: sync.rejected,

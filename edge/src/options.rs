@@ -29,10 +29,14 @@ pub struct EdgeOptions {
     pub follow: Option<Scopes>,
     /// Further items to keep, by their values.
     pub follow_where: FilteredScopes,
-    /// Cores or relays as `HOST:PORT`, in order of preference. The core's own addresses, if empty.
+    /// Cores or relays in order of preference, each as `HOST:PORT` or a `ws://` or `wss://` URL. The
+    /// core's own addresses, if empty.
     pub upstreams: Vec<String>,
     /// Where to serve clients and further edges, if anywhere: `Some(address.into())`.
     pub listen: Option<ListenAddress>,
+    /// The WebSocket URLs of its HTTP port, which only the command gives an edge.
+    #[doc(hidden)]
+    pub urls: Vec<String>,
     /// Members to be ready to serve offline before they first connect, or `*` for all. An edge that
     /// listens is ready for its clients in any case, but not for other edges.
     pub serve: Vec<String>,
@@ -64,6 +68,7 @@ impl EdgeOptions {
             follow_where: FilteredScopes::default(),
             upstreams: Vec::new(),
             listen: None,
+            urls: Vec::new(),
             serve: Vec::new(),
             clients_on_demand: false,
             log_bytes: 128 << 20,

@@ -182,7 +182,7 @@ impl Prompter {
         loop {
             // Reports go wherever the client has turned, and would prompt nothing here.
             if self.is_quiet() && !session.is_open() {
-                return Error::unavailable(format!("the edge has left {}", session.address()));
+                return Error::unavailable(format!("the edge has left {}", session.route()));
             }
             let (reached, now) = (reached(), Instant::now());
             let (prompt, deadline) = {

@@ -36,7 +36,8 @@ impl FromStr for ListenAddress {
 
 fn serve(listener: Listener, service: Arc<dyn Any + Send + Sync>, options: &EdgeOptions) -> Server {
     let service = service.downcast::<Service<EdgeNode>>().expect("it is an edge's service");
-    Server::start(listener, service, options.bytes_in_flight(), options.connection_bytes())
+    let (in_flight, connections) = (options.bytes_in_flight(), options.connection_bytes());
+    Server::start(listener, service, in_flight, connections, options.urls.clone())
 }
 
 #[cfg(test)]

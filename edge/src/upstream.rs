@@ -3,7 +3,7 @@
 //!
 //! Each session starts from what the replica has on disk. Nothing about a broken connection is
 //! remembered, and whatever was in flight is sent again. The client spreads a fleet's attempts to
-//! connect, `failback` decides when to return to a preferred upstream, and `prompts` what to ask of a
+//! connect, `failback` decides when to return to a preferred upstream or to UDP, and `prompts` what to ask of a
 //! feed that is quiet.
 
 use std::convert::Infallible;
@@ -56,7 +56,7 @@ pub(crate) async fn run(node: Arc<EdgeNode>) {
 }
 
 fn note_failure(node: &EdgeNode, cause: &Error) {
-    let down = LinkStatus { upstream: None, problem: Some(cause.clone()) };
+    let down = LinkStatus { problem: Some(cause.clone()), ..LinkStatus::default() };
     if std::mem::replace(&mut *node.link.lock(), down).problem.as_ref() != Some(cause) {
         tracing::warn!("not connected: {cause}");
     }
@@ -199,8 +199,9 @@ async fn follow_request(
 }
 
 async fn follow(node: &EdgeNode, session: &Session, mut feed: Subscription) -> Result<Infallible> {
-    tracing::info!("following {}", session.address());
-    *node.link.lock() = LinkStatus { upstream: Some(session.address().to_string()), problem: None };
+    tracing::info!("following {}", session.route());
+    let (upstream, transport) = (Some(session.route()), Some(session.transport()));
+    *node.link.lock() = LinkStatus { upstream, transport, problem: None };
     let (mut last_progress, mut known) = (Instant::now(), None);
     loop {
         let heartbeat = take_event(node, session, next_event(&mut feed).await?).await?;
@@ -210,7 +211,7 @@ async fn follow(node: &EdgeNode, session: &Session, mut feed: Subscription) -> R
         if heartbeat.is_none_or(|as_of| std::mem::replace(&mut known, as_of) != as_of) {
             last_progress = Instant::now();
         } else if last_progress.elapsed() > STALE_AFTER && node.has_alternatives() {
-            return Err(Error::unavailable(format!("{} has lost the core", session.address())));
+            return Err(Error::unavailable(format!("{} has lost the core", session.route())));
         }
     }
 }

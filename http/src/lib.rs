@@ -6,10 +6,13 @@
 //!
 //! `server` accepts a connection, `connection` serves it, and `routes` picks a handler. `request`
 //! authenticates the request and reads its options before the handler runs. `openapi` describes
-//! each route from the same table.
+//! each route from the same table. `connect` turns a connection into a WebSocket, which the node's
+//! own server then takes over.
 
 mod administration;
+mod connect;
 mod connection;
+mod cors;
 mod delayed;
 mod events;
 mod failure;
@@ -32,5 +35,6 @@ mod tls;
 mod watch;
 mod writes;
 
+pub use cors::Origin;
 pub use server::{HttpPort, HttpServer};
 pub use tls::TlsFiles;

@@ -11,11 +11,15 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::cors::Origin;
+
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct PortState {
     pub service: Arc<dyn DynService>,
     pub is_on_loopback: bool,
+    /// Those whose pages may call the API.
+    pub origins: Vec<Origin>,
     pub stopping: CancellationToken,
     pub built_indexes: BuiltIndexes,
 }

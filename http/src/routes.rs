@@ -7,18 +7,19 @@ use axum::http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
 use axum::http::{HeaderValue, Method, StatusCode};
-use axum::middleware::map_response;
+use axum::middleware::{from_fn, map_response};
 use axum::response::Response;
 use axum::routing::{MethodRouter, get};
 use foreshore_json::options::{GrantFields, IndexOptions, RuleOptions, SinkOptions};
 use foreshore_model::Error;
+use foreshore_net::CONNECT_PATH;
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, json_response};
 use crate::openapi::{self, Route, Verb};
 use crate::{
-    administration as admin, delayed, events, health, issuers, live, members, metrics, reads,
-    reports, schemas as s, watch, writes,
+    administration as admin, connect, cors, delayed, events, health, issuers, live, members,
+    metrics, reads, reports, schemas as s, watch, writes,
 };
 
 /// No response can run a script that is not the console's own, whatever users have stored.
@@ -121,6 +122,8 @@ pub(crate) fn router() -> Router {
     let routes = api().into_iter().map(|route| (route.path, route.handler)).chain(console());
     routes
         .fold(Router::new(), |router, (path, methods)| router.route(path, methods))
+        // OpenAPI cannot describe a WebSocket.
+        .route(CONNECT_PATH, get(connect::connect))
         .fallback(async || {
             Failure::from(Error::not_found("there is no such route; see /openapi.json"))
         })
@@ -128,6 +131,7 @@ pub(crate) fn router() -> Router {
             let error = Error::invalid(format!("this route takes no {method}; see /openapi.json"));
             Failure(StatusCode::METHOD_NOT_ALLOWED, error)
         })
+        .layer(from_fn(cors::allow_named_origins))
         .layer(map_response(add_security_headers))
 }
 

@@ -197,6 +197,10 @@ objects! {
         name: String, role: NodeRole, version: String, position: Option<String>, connected: bool,
         upstream: Option<String>, pending: u64, rejected: u64, copy: Option<CopyProgress>,
         disk: Option<Disk>, problem: Option<String>, fleet: Option<Fleet>,
+        /// What carries an edge's connection to its upstream: udp or websocket
+        transport: Option<String>,
+        /// Null over HTTP; other clients say here what carries their own connection
+        client_transport: Option<String>,
         /// Seconds
         lag: Option<f64>,
         /// Written as in a grant

@@ -14,6 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::connection;
+use crate::cors::Origin;
 use crate::port::PortState;
 use crate::routes;
 use crate::tls::{Tls, TlsFiles};
@@ -27,6 +28,7 @@ pub struct HttpPort {
     listener: TcpListener,
     address: SocketAddr,
     tls: Option<Tls>,
+    origins: Vec<Origin>,
 }
 
 /// It stops when dropped.
@@ -47,7 +49,23 @@ impl HttpPort {
         let tls = tls.map(Tls::load).transpose()?;
         let failed = |cause| Error::invalid(format!("cannot serve HTTP on {address}: {cause}"));
         let listener = TcpListener::bind(address).await.map_err(failed)?;
-        Ok(Self { address: listener.local_addr().map_err(failed)?, listener, tls })
+        let address = listener.local_addr().map_err(failed)?;
+        Ok(Self { address, listener, tls, origins: Vec::new() })
+    }
+
+    /// Lets pages of these origins call the API.
+    pub fn allow_origins(self, origins: Vec<Origin>) -> Self {
+        Self { origins, ..self }
+    }
+
+    /// Where it takes WebSockets. Off loopback the host is `0.0.0.0`, which tells peers to use the one by
+    /// which they know the node, since that is the name that a certificate has.
+    pub fn websocket_url(&self) -> String {
+        let scheme = if self.tls.is_some() { "wss" } else { "ws" };
+        match self.address.ip().is_loopback() {
+            true => format!("{scheme}://{}", self.address),
+            false => format!("{scheme}://0.0.0.0:{}", self.address.port()),
+        }
     }
 
     pub fn url(&self) -> String {
@@ -59,6 +77,7 @@ impl HttpPort {
         let port = PortState {
             service,
             is_on_loopback: self.address.ip().is_loopback(),
+            origins: self.origins.clone(),
             stopping: stopping.clone(),
             built_indexes: Default::default(),
         };
@@ -75,9 +94,9 @@ impl HttpPort {
                 () = port.stopping.cancelled() => break,
                 Some(_) = connections.join_next() => {}
                 accepted = self.listener.accept(), if connections.len() < most => match accepted {
-                    Ok((socket, _)) => {
+                    Ok((socket, peer)) => {
                         let tls = self.tls.as_mut().map(Tls::acceptor);
-                        connections.spawn(connection::serve(socket, tls, port.clone(), router.clone()));
+                        connections.spawn(connection::serve(socket, peer, tls, port.clone(), router.clone()));
                     }
                     Err(cause) => {
                         tracing::warn!("cannot accept an HTTP connection: {cause}");

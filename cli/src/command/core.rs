@@ -8,6 +8,7 @@ use clap::Args;
 use foreshore::units::{parse_duration, parse_size};
 use foreshore::{Error, Result};
 use foreshore_core::{Core, CoreOptions};
+use foreshore_net::is_url;
 use foreshore_server::DynService;
 
 use super::backup::ScheduleFlags;
@@ -21,9 +22,10 @@ pub struct CoreArgs {
     /// The UDP address to serve on; port 0 picks a free one [default: 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR", value_parser = resolve)]
     listen: Option<SocketAddr>,
-    /// The address that tickets carry, if others reach the core by another
-    #[arg(long, value_name = "HOST:PORT")]
-    advertise: Option<String>,
+    /// What tickets carry, if others reach the core by another way: one HOST:PORT for UDP, and `ws://`
+    /// or `wss://` URLs that lead to --http; repeatable
+    #[arg(long, value_name = "HOST:PORT|URL")]
+    advertise: Vec<String>,
     /// With less disk free than this, refuse puts, so that deletes still have room [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     disk_reserve: Option<u64>,
@@ -45,14 +47,22 @@ pub async fn run(args: CoreArgs) -> Result<()> {
     options.ticket = node.ticket()?.map(|ticket| ticket.parse()).transpose()?;
     options.standby = standby;
     options.listen = listen.unwrap_or(options.listen);
-    options.advertise = advertise;
+    let (urls, mut addresses): (Vec<_>, Vec<_>) = advertise.into_iter().partition(|it| is_url(it));
+    options.advertise = addresses.pop();
+    if !addresses.is_empty() {
+        return Err(Error::invalid("--advertise takes one HOST:PORT, and any others as URLs"));
+    }
     options.disk_reserve = disk_reserve.unwrap_or(options.disk_reserve);
     options.certificate_life = certificate_life.unwrap_or(options.certificate_life);
     options.backups = backups.into_schedule()?;
     options.log_bytes = node.log_retention.unwrap_or(options.log_bytes);
     options.log_age = node.log_max_age.unwrap_or(options.log_age);
     options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);
-    node::run(&node, Core::start(options)).await
+    let start = move |urls| {
+        options.urls = urls;
+        Core::start(options)
+    };
+    node::run(&node, urls, start).await
 }
 
 impl Running for Core {

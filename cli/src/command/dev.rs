@@ -25,8 +25,10 @@ pub async fn run(session: &Session) -> Result<()> {
         .map_err(|cause| Error::internal(format!("cannot make a temporary folder: {cause}")))?;
     let (core_dir, edge_dir) = (folder.path().join("core"), folder.path().join("edge"));
 
+    let port = HttpPort::bind(ANY_LOOPBACK_PORT, None).await?;
     let mut options = CoreOptions::new(&core_dir);
     options.listen = ANY_LOOPBACK_PORT;
+    options.urls = vec![port.websocket_url()];
     let core = Core::start(options).await?;
     let admin = Db::connect(&core_dir).await?;
     let ticket = admin.invite(Invite::new("edge", Role::Edge, Grant::everything())).await?;
@@ -35,7 +37,6 @@ pub async fn run(session: &Session) -> Result<()> {
     let mut options = EdgeOptions::new(&edge_dir).ticket(ticket);
     options.listen = Some(ANY_LOOPBACK_PORT.into());
     let edge = Edge::start(options).await?;
-    let port = HttpPort::bind(ANY_LOOPBACK_PORT, None).await?;
     let (url, http) = (port.url(), port.serve(core.service()));
 
     let welcome = if session.json {

@@ -28,12 +28,15 @@ pub struct EdgeArgs {
     /// Keep the items of this scope that match this filter; repeatable
     #[arg(long, num_args = 2, value_names = ["SCOPE", "FILTER"])]
     follow_where: Vec<String>,
-    /// The core or edge to follow; repeatable [default: the core]
-    #[arg(long, value_name = "ADDR")]
+    /// The core or edge to follow, as HOST:PORT or a WebSocket URL; repeatable [default: the core]
+    #[arg(long, value_name = "ADDR|URL")]
     upstream: Vec<String>,
     /// The UDP address to serve on [default: 127.0.0.1:0, any free port]
     #[arg(long, value_name = "ADDR", value_parser = resolve)]
     listen: Option<SocketAddr>,
+    /// A `ws://` or `wss://` URL that leads to --http, for clients and edges whom UDP fails; repeatable
+    #[arg(long, value_name = "URL")]
+    advertise: Vec<String>,
     /// Be ready to serve this member offline before it has ever connected, or '*' for every member;
     /// repeatable
     #[arg(long, value_name = "MEMBER")]
@@ -99,6 +102,7 @@ pub async fn run(args: EdgeArgs) -> Result<()> {
         follow_where,
         upstream,
         listen,
+        advertise,
         serve,
         clients_on_demand,
         outbox_limit,
@@ -120,7 +124,11 @@ pub async fn run(args: EdgeArgs) -> Result<()> {
     options.log_age = node.log_max_age.unwrap_or(options.log_age);
     options.memory_budget = node.memory_budget.unwrap_or(options.memory_budget);
     options.outbox_bytes = outbox_limit.unwrap_or(options.outbox_bytes);
-    node::run(&node, Edge::start(options)).await
+    let start = move |urls| {
+        options.urls = urls;
+        Edge::start(options)
+    };
+    node::run(&node, advertise, start).await
 }
 
 impl Running for Edge {

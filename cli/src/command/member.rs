@@ -102,7 +102,7 @@ pub struct LoginArgs {
     /// A ticket from `invite`, @FILE, or - for stdin
     #[arg(env = TICKET_VARIABLE, hide_env_values = true)]
     ticket: OsString,
-    /// Talk to the node at this address, instead of the core that the ticket names
+    /// Talk to the node at this address or WebSocket URL, instead of the core that the ticket names
     #[arg(long, value_name = "ADDR")]
     address: Option<String>,
 }
@@ -141,7 +141,11 @@ pub fn warn_if_empty(name: &str, grant: &Grant, command: &str) {
 pub async fn login(session: &Session, args: LoginArgs) -> Result<()> {
     let (profile, ticket) = (session.node()?, input::ticket(&args.ticket)?);
     let login = Db::login(&ticket, profile, args.address.as_deref());
-    let late = |_| Error::unavailable("the login timed out; is the core reachable over UDP?");
+    let late = |_| {
+        Error::unavailable(
+            "the login timed out; is the core reachable over UDP, or at its HTTP port?",
+        )
+    };
     let login = tokio::time::timeout(session.timeout.unwrap_or(Duration::MAX), login);
     login.await.map_err(late)??.close().await;
     let profile = profile.to_string_lossy();

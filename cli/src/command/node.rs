@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
+use foreshore::cluster::NodeUrls;
 use foreshore::units::{parse_duration, parse_size};
 use foreshore::{Error, Result};
-use foreshore_http::{HttpPort, HttpServer, TlsFiles};
-use foreshore_net::Profile;
+use foreshore_http::{HttpPort, HttpServer, Origin, TlsFiles};
+use foreshore_net::{Profile, WebSocketUrl};
 use foreshore_server::{DynService, raise_open_file_limit};
 use futures::future::OptionFuture;
 
@@ -44,7 +45,7 @@ pub struct NodeFlags {
     /// [default: 1GiB for a core, 512MiB for an edge]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory_budget: Option<u64>,
-    /// The TCP address to serve the JSON API, metrics and the console on
+    /// The TCP address to serve the JSON API, metrics, the console and WebSockets on
     #[arg(long, value_name = "ADDR", value_parser = resolve)]
     pub http: Option<SocketAddr>,
     /// The HTTP port's certificate chain, in PEM; needed unless it is on loopback
@@ -53,6 +54,9 @@ pub struct NodeFlags {
     /// That certificate's private key, in PEM
     #[arg(long, value_name = "FILE")]
     http_key: Option<PathBuf>,
+    /// Let web pages of this origin call the JSON API, such as `https://app.example.com`; repeatable
+    #[arg(long, value_name = "ORIGIN")]
+    http_origin: Vec<Origin>,
     /// How to write the log on stderr [default: text]
     #[arg(long, value_name = "FORMAT")]
     pub log_format: Option<LogFormat>,
@@ -61,14 +65,15 @@ pub struct NodeFlags {
 impl NodeFlags {
     async fn http_port(&self) -> Result<Option<HttpPort>> {
         let (address, tls) = match (self.http, self.http_cert.clone(), self.http_key.clone()) {
-            (None, None, None) => return Ok(None),
+            (None, None, None) if self.http_origin.is_empty() => return Ok(None),
+            (None, None, None) => return Err(Error::invalid("--http-origin takes --http too")),
             (Some(address), None, None) => (address, None),
             (Some(address), Some(certificate), Some(key)) => {
                 (address, Some(TlsFiles { certificate, key }))
             }
             _ => return Err(Error::invalid("TLS takes all of --http, --http-cert and --http-key")),
         };
-        HttpPort::bind(address, tls).await.map(Some)
+        Ok(Some(HttpPort::bind(address, tls).await?.allow_origins(self.http_origin.clone())))
     }
 
     pub fn data(&self) -> Result<PathBuf> {
@@ -103,15 +108,35 @@ pub trait Running {
     async fn shutdown(self) -> Result<()>;
 }
 
-/// Runs the node that `starting` gives, with its HTTP port if it has one.
-pub async fn run<N: Running>(
+/// Where peers are told that the node takes WebSockets: at the `advertised` URLs, or else at its port.
+fn websocket_urls(advertised: Vec<String>, port: Option<&HttpPort>) -> Result<Vec<String>> {
+    if advertised.is_empty() {
+        return Ok(Vec::from_iter(port.map(HttpPort::websocket_url)));
+    }
+    advertised.iter().try_for_each(|url| url.parse::<WebSocketUrl>().map(drop))?;
+    let most = NodeUrls::MOST_FOR_A_NODE;
+    match port {
+        None => {
+            Err(Error::invalid("--advertise URL takes --http too, which the URL is to lead to"))
+        }
+        Some(_) if advertised.len() > most => {
+            Err(Error::invalid(format!("--advertise takes at most {most} URLs")))
+        }
+        Some(_) => Ok(advertised),
+    }
+}
+
+/// Runs a node, with its HTTP port if it has one. `start` is given the node's WebSocket URLs.
+pub async fn run<N: Running, F: Future<Output = Result<N>>>(
     flags: &NodeFlags,
-    starting: impl Future<Output = Result<N>>,
+    advertised: Vec<String>,
+    start: impl FnOnce(Vec<String>) -> F,
 ) -> Result<()> {
     raise_open_file_limit();
     let mut stop = Stop::on(&[])?;
     let running = async {
         let port = flags.http_port().await?;
+        let starting = start(websocket_urls(advertised, port.as_ref())?);
         let Some(node) = stop.unless_signalled(starting).await.transpose()? else { return Ok(()) };
         let url = port.as_ref().map(|port| format!("http {}\n", port.url())).unwrap_or_default();
         let http = port.map(|port| port.serve(node.service()));

@@ -44,6 +44,8 @@ fn print(status: Status, disk: Option<&DiskUse>) -> Result<()> {
         ("position", Some(or_dash(status.position))),
         ("connected", Some(if status.connected { "yes" } else { "no" }.into())),
         ("upstream", status.upstream),
+        ("transport", status.transport.map(|it| it.to_string())),
+        ("reached by", status.client_transport.map(|it| it.to_string())),
         ("lag", Some(status.lag.map_or("unknown".into(), format_lag))),
         ("pending", Some(status.pending.to_string())),
         ("rejected", Some(status.rejected.to_string())),

@@ -86,6 +86,8 @@ pub fn status(status: &Status, disk: Option<&DiskUse>) -> Value {
         "position": status.position,
         "connected": status.connected,
         "upstream": status.upstream,
+        "transport": status.transport,
+        "client_transport": status.client_transport,
         "lag": status.lag.map(seconds),
         "pending": status.pending,
         "rejected": status.rejected,

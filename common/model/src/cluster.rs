@@ -65,6 +65,44 @@ pub struct CoreStatus {
     pub problem: Option<String>,
 }
 
+/// The URLs at which nodes take WebSockets, as pairs of a node's UDP address and one of its URLs.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct NodeUrls(Vec<(String, String)>);
+
+impl NodeUrls {
+    /// Further URLs of one node are ignored.
+    pub const MOST_FOR_A_NODE: usize = 4;
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(address, url)| (address.as_str(), url.as_str()))
+    }
+
+    /// The URLs of the node at `address`, in order of preference.
+    pub fn of<'a>(&'a self, address: &'a str) -> impl Iterator<Item = &'a str> {
+        self.iter().filter(move |it| it.0 == address).map(|(_, url)| url)
+    }
+
+    pub fn add(&mut self, address: &str, url: &str) {
+        let is_new = self.of(address).all(|it| it != url);
+        if is_new && self.of(address).count() < Self::MOST_FOR_A_NODE {
+            // In order of address, so that equal contents compare equal.
+            let place = self.0.partition_point(|it| it.0.as_str() <= address);
+            self.0.insert(place, (address.into(), url.into()));
+        }
+    }
+
+    pub fn set(&mut self, address: &str, urls: &[String]) {
+        self.0.retain(|it| it.0 != address);
+        urls.iter().for_each(|url| self.add(address, url));
+    }
+}
+
 /// What takes the space in a node's folder, in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskUse {
@@ -83,6 +121,9 @@ pub struct Heartbeat {
     pub id: u64,
     /// The address that it advertises.
     pub address: String,
+    /// The URLs at which it takes WebSockets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub urls: Vec<String>,
     /// The time by its own clock.
     pub time: Timestamp,
     /// The position that it has applied.

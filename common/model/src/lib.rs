@@ -130,7 +130,7 @@ pub use sort::sort_by;
 pub use sort_key::SortKey;
 #[doc(hidden)]
 pub use status::FeedReport;
-pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status};
+pub use status::{CopyStatus, Decided, MemberStatus, OutboxEntry, Report, Status, Transport};
 pub use template::Claims;
 pub use text_index::TextIndex;
 #[doc(hidden)]

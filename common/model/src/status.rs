@@ -27,6 +27,12 @@ pub struct Status {
     pub connected: bool,
     /// The address that an edge is fed from, or that of a core's leader.
     pub upstream: Option<String>,
+    /// What carries an edge's connection to that address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transport: Option<Transport>,
+    /// What carries the connection to the node, for a client that has one. The client fills it in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_transport: Option<Transport>,
     /// How long ago the node last held all that the core had. None if it cannot tell.
     pub lag: Option<Duration>,
     /// Writes and calls in the outbox.
@@ -48,6 +54,26 @@ pub struct Status {
     /// The cluster's edges, as a core knows them. Only an administrator is told.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fleet: Option<Fleet>,
+}
+
+/// What carries a connection's packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transport {
+    /// Used wherever it gets through.
+    Udp,
+    /// A WebSocket to the node's HTTP port.
+    WebSocket,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Udp => "udp",
+            Self::WebSocket => "websocket",
+        })
+    }
 }
 
 /// How far an edge's copy has come.

@@ -79,7 +79,7 @@ pub(crate) fn explain(cause: &ConnectionError) -> Error {
     stated(cause).unwrap_or_else(|| {
         Error::unavailable(match cause {
             ConnectionError::TimedOut => {
-                format!("the connection was lost: no answer over UDP for {} s", IDLE.as_secs())
+                format!("the connection was lost: no answer for {} s", IDLE.as_secs())
             }
             ConnectionError::Reset => "the connection was lost: the peer restarted".into(),
             ConnectionError::ApplicationClosed(_) => "the peer closed the connection".into(),

@@ -20,7 +20,7 @@ use quinn_proto::RttEstimator;
 use self::loss::LossClassifier;
 
 /// quinn does not pace a window of this size.
-const UNLIMITED: u64 = 1 << 32;
+pub(crate) const UNLIMITED: u64 = 1 << 32;
 
 /// Makes each connection's controller.
 #[derive(Debug, Default)]
@@ -29,6 +29,13 @@ pub(crate) struct Congestion {
 }
 
 impl Congestion {
+    /// For connections over TCP, which controls congestion itself.
+    pub(crate) fn unlimited() -> Arc<Self> {
+        let congestion = Self::default();
+        congestion.lift_all_windows();
+        Arc::new(congestion)
+    }
+
     /// To be called just before closing every connection that this has controlled.
     pub(crate) fn lift_all_windows(&self) {
         self.all_closing.store(true, Ordering::Relaxed);

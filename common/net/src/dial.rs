@@ -2,6 +2,9 @@
 //!
 //! UDP does not report a closed port, so a node that is down is only silent. Nothing here gives up
 //! on silence: callers set the deadline, and say [`no_answer`] when it passes.
+//!
+//! A node that is silent over UDP is also tried at its URLs, if it has any. UDP has a head start, and
+//! needs fewer round trips, so it wins wherever it works.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,14 +16,19 @@ use foreshore_model::{Error, Result};
 use foreshore_protocol::{Greeting, Hello};
 use foreshore_storage::folder;
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use quinn::{ClientConfig, Connecting, Connection, Endpoint, EndpointConfig};
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use crate::fallbacks::{Fallbacks, both_failed};
 use crate::frame::{FrameReader, FrameWriter};
+use crate::transport::Mtu;
 use crate::trust::tls::NODE_NAME;
 use crate::user::{User, UserToken};
+use crate::websocket::{self, Tunnel, WebSocketUrl, is_url};
 use crate::{closing, transport};
 
 /// The head start that each address has on the next.
@@ -34,6 +42,13 @@ const FULL_GRACE: Duration = Duration::from_secs(3);
 const REDIAL_MILLIS: std::ops::Range<u64> = 500..800;
 /// How long each of those handshakes is kept, for the sake of slow links.
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long UDP is tried alone.
+pub(crate) const UDP_HEAD_START: Duration = Duration::from_millis(250);
+/// A WebSocket that opens may only show that the node has just started. So UDP is then tried again,
+/// and has this long to itself.
+const UDP_SECOND_START: Duration = Duration::from_millis(100);
+/// For opening a WebSocket, and again for the handshake inside it.
+const WEBSOCKET_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub(crate) fn check_addresses(addresses: &[String]) -> Result<()> {
     if addresses.is_empty() {
@@ -45,15 +60,17 @@ pub(crate) fn check_addresses(addresses: &[String]) -> Result<()> {
                 !host.is_empty() && port.parse::<u16>().is_ok_and(|port| port != 0)
             })
     };
-    match addresses.iter().find(|address| !is_valid(address)) {
-        Some(address) => {
-            Err(Error::invalid(format!("{address:?} is not an address; write it as HOST:PORT")))
-        }
-        None => Ok(()),
-    }
+    addresses.iter().try_for_each(|address| match address {
+        url if is_url(url) => url.parse::<WebSocketUrl>().map(drop),
+        address if is_valid(address) => Ok(()),
+        _ => Err(Error::invalid(format!("{address:?} is not an address; write it as HOST:PORT"))),
+    })
 }
 
 pub(crate) fn no_answer(addresses: &[String]) -> Error {
+    if !addresses.is_empty() && addresses.iter().all(|address| is_url(address)) {
+        return Error::unavailable(format!("no answer from {}", addresses.join(" or ")));
+    }
     Error::unavailable(format!(
         "no answer over UDP from {}; check that the node is running, and that no firewall \
          filters UDP on the way",
@@ -95,15 +112,110 @@ pub(crate) struct Dialler {
     pub is_edge: bool,
     /// Who signs in, and with what, if the configuration has no certificate.
     pub user: Option<(User, UserToken)>,
+    pub fallbacks: Arc<Fallbacks>,
+    /// How long it waits before it turns to those.
+    pub head_start: Duration,
+}
+
+/// A connection whose TLS handshake is done.
+pub(crate) struct Reached {
+    pub connection: Connection,
+    /// None over UDP.
+    pub tunnel: Option<Tunnel>,
+}
+
+/// Resolves if there is a tunnel, and it ends.
+pub(crate) async fn breaks(tunnel: Option<Tunnel>) -> Error {
+    match tunnel {
+        Some(tunnel) => tunnel.broken().await,
+        None => std::future::pending().await,
+    }
 }
 
 impl Dialler {
     pub fn new(config: ClientConfig) -> Self {
-        Self { config, sockets: None, spacing: Duration::ZERO, is_edge: false, user: None }
+        Self {
+            config,
+            sockets: None,
+            spacing: Duration::ZERO,
+            is_edge: false,
+            user: None,
+            fallbacks: Arc::default(),
+            head_start: UDP_HEAD_START,
+        }
     }
 
-    /// Completes a TLS handshake with whoever answers at `address`.
-    pub async fn reach(&self, address: &str) -> Result<Connection> {
+    /// Completes a TLS handshake with whoever answers at `address`, or at the URLs that stand in for it.
+    pub async fn reach(&self, address: &str) -> Result<Reached> {
+        if is_url(address) {
+            return self.over_websocket(address, None).await;
+        }
+        let (urls, redial) = (self.fallbacks.of(address), Notify::new());
+        let cannot_send = tokio::select! {
+            sent = self.over_udp(address, &redial) => match sent {
+                Ok(answer) => return answer.map(|connection| Reached { connection, tunnel: None }),
+                Err(cause) => cause,
+            },
+            reached = self.fall_back(&urls, &redial), if !urls.is_empty() => return Ok(reached),
+        };
+        if urls.is_empty() {
+            return Err(cannot_send);
+        }
+        // Behind a proxy, this machine may be unable even to resolve the name.
+        self.over_any(&urls, None).await.map_err(|failure| both_failed(&cannot_send, failure))
+    }
+
+    /// Tries `urls` until one leads to a node. No failure is final, since UDP may yet answer.
+    async fn fall_back(&self, urls: &[String], redial: &Notify) -> Reached {
+        let mut pause = self.head_start;
+        loop {
+            sleep(pause).await;
+            match self.over_any(urls, Some(redial)).await {
+                Ok(reached) => return reached,
+                Err(failure) => self.fallbacks.failed(failure),
+            }
+            pause = self.redial_pause();
+        }
+    }
+
+    async fn over_any(&self, urls: &[String], redial: Option<&Notify>) -> Result<Reached> {
+        let attempts = Vec::from_iter(urls.iter().map(|url| self.over_websocket(url, redial)));
+        first_of(attempts).await
+    }
+
+    /// One attempt. `redial` is for a race with UDP.
+    fn over_websocket<'a>(
+        &'a self,
+        url: &'a str,
+        redial: Option<&'a Notify>,
+    ) -> BoxFuture<'a, Result<Reached>> {
+        Box::pin(async move {
+            let (parsed, late) = (url.parse::<WebSocketUrl>()?, || no_answer(&[url.to_owned()]));
+            let opened = timeout(WEBSOCKET_TIMEOUT, websocket::open(&parsed)).await;
+            let messages = opened.map_err(|_| late())?.map_err(|error| error.context(url))?;
+            if let Some(redial) = redial {
+                redial.notify_one();
+                sleep(UDP_SECOND_START).await;
+            }
+            let mut config = self.config.clone();
+            config.transport_config(transport::for_client(Mtu::WebSocket, self.is_edge));
+            let (tunnel, connecting) = Tunnel::connect(messages, url, config)?;
+            let answer = tokio::select! {
+                biased;
+                answer = timeout(WEBSOCKET_TIMEOUT, connecting) => answer.map_err(|_| late())?,
+                cause = tunnel.broken() => return Err(cause),
+            };
+            let connection = answer.map_err(|cause| closing::explain_handshake(&cause, url))?;
+            Ok(Reached { connection, tunnel: Some(tunnel) })
+        })
+    }
+
+    fn redial_pause(&self) -> Duration {
+        Duration::from_millis(rand::random_range(REDIAL_MILLIS)) + self.spacing
+    }
+
+    /// The node's answer, or an error if nothing can be sent to it. `redial` cuts a pause short.
+    async fn over_udp(&self, address: &str, redial: &Notify) -> Result<Result<Connection>> {
         let sockets = self.sockets.clone().unwrap_or_default();
         let mut handshakes = FuturesUnordered::new();
         let mut lookup = pin!(after(Duration::ZERO, resolve(address)));
@@ -120,12 +232,12 @@ impl Dialler {
                     if let Some(error) = failure.filter(|_| handshakes.is_empty()) {
                         return Err(error);
                     }
-                    let pause = Duration::from_millis(rand::random_range(REDIAL_MILLIS));
-                    lookup.set(after(pause + self.spacing, resolve(address)));
+                    lookup.set(after(self.redial_pause(), resolve(address)));
                 }
+                () = redial.notified() => lookup.set(after(Duration::ZERO, resolve(address))),
                 Some(handshake) = handshakes.next() => {
                     if let Ok(answer) = handshake {
-                        return answer.map_err(|cause| closing::explain_handshake(&cause, address));
+                        return Ok(answer.map_err(|cause| closing::explain_handshake(&cause, address)));
                     }
                 }
             }
@@ -134,11 +246,8 @@ impl Dialler {
 }
 
 /// Sends the hello on a new connection and reads the answer.
-pub(crate) async fn greet(
-    connection: &Connection,
-    address: &str,
-    hello: &Hello,
-) -> Result<Greeting> {
+pub(crate) async fn greet(reached: &Reached, address: &str, hello: &Hello) -> Result<Greeting> {
+    let connection = &reached.connection;
     let exchange = async {
         let (send, receive) = connection.open_bi().await.map_err(|why| closing::explain(&why))?;
         let mut writer = FrameWriter::new(send, false);
@@ -147,9 +256,14 @@ pub(crate) async fn greet(
         let greeting = FrameReader::new(receive).next().await?;
         greeting.ok_or_else(|| Error::unavailable("the node did not return the greeting"))
     };
+    let greeting: Result<Greeting> = tokio::select! {
+        biased;
+        greeting = exchange => greeting,
+        cause = breaks(reached.tunnel.clone()) => Err(cause),
+    };
     // A node checks our certificate after our side of the handshake is done, so it is here that
     // a refusal shows.
-    exchange.await.map_err(|error| match connection.close_reason() {
+    greeting.map_err(|error| match connection.close_reason() {
         Some(cause) => closing::explain_handshake(&cause, address),
         None => error.context(address),
     })
@@ -176,7 +290,7 @@ async fn after<T>(pause: Duration, work: impl Future<Output = T>) -> T {
     work.await
 }
 
-async fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+pub(crate) async fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     match tokio::net::lookup_host(address).await {
         Ok(found) => Ok(found.collect()),
         Err(error) => Err(Error::unavailable(format!("cannot resolve {address}: {error}"))),

@@ -5,12 +5,15 @@
 //! stream carries a hello and its greeting. Every later one carries requests one way and replies
 //! back. The messages are those of `foreshore-protocol`. Nothing here knows what a request means or
 //! who may make it.
+//!
+//! Where UDP does not get through, the same QUIC packets travel over a WebSocket to the node's HTTP port.
 
 mod backoff;
 mod client;
 mod closing;
 mod congestion;
 mod dial;
+mod fallbacks;
 mod folder;
 mod frame;
 mod ids;
@@ -20,6 +23,7 @@ mod reports;
 mod transport;
 mod trust;
 mod user;
+mod websocket;
 
 pub use backoff::Backoff;
 pub use client::{Channel, Client, Principal, Roaming, Sent, Session, Subscription, renewal_delay};
@@ -36,3 +40,7 @@ pub use trust::{
     key_fingerprint, secret_hash,
 };
 pub use user::{SignIn, SignOut, TokenResult, User, UserFolder};
+pub use websocket::{
+    ByteStream, CONNECT_PATH, Upgraded, WebSocketUrl, accept_key, is_url, tune_for_websocket,
+    urls_at,
+};

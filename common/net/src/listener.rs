@@ -1,6 +1,8 @@
 //! A node's side of a new connection. An [`Arrival`] has cost nothing yet; a [`Handshake`] knows
 //! who is calling and what for; the node then welcomes, enrols or refuses it.
 
+mod websocket;
+
 use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Arc, Weak};
@@ -19,7 +21,10 @@ use quinn::{
     ServerConfig,
 };
 use ring::hmac;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::closing::{self, close_with};
 use crate::congestion::Congestion;
@@ -37,7 +42,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 /// And how much longer for each connection, so that there is time to send them all.
 const CLOSE_TIMEOUT_EACH: Duration = Duration::from_micros(100);
 
-/// A node's UDP port.
+/// A node's UDP port, and the WebSockets that its HTTP port hands over.
 #[derive(Debug)]
 pub struct Listener {
     endpoint: Endpoint,
@@ -46,6 +51,8 @@ pub struct Listener {
     congestion: Arc<Congestion>,
     stream_window: u32,
     configs: Mutex<Arc<Configs>>,
+    websockets: TaskTracker,
+    stopping: CancellationToken,
 }
 
 /// The configurations of new connections, and the identity that they show.
@@ -54,6 +61,7 @@ struct Configs {
     profile: Profile,
     large_packets: Arc<ServerConfig>,
     small_packets: Arc<ServerConfig>,
+    websocket: Arc<ServerConfig>,
 }
 
 impl Configs {
@@ -71,7 +79,9 @@ impl Configs {
             server.transport_config(transport::for_node(congestion.clone(), stream_window, mtu));
             Arc::new(server.clone())
         });
-        Arc::new(Self { profile, large_packets, small_packets })
+        let transport = transport::for_node(congestion.clone(), stream_window, Mtu::WebSocket);
+        server.transport_config(transport).max_incoming(1);
+        Arc::new(Self { profile, large_packets, small_packets, websocket: Arc::new(server) })
     }
 
     fn server(&self) -> ServerConfig {
@@ -105,7 +115,17 @@ impl Listener {
                 .map_err(cannot_listen)?;
         let address = socket.local_addr().map_err(cannot_listen)?;
         let (socket, configs) = (Arc::downgrade(&socket), Mutex::new(configs));
-        Ok(Self { endpoint, address, socket, congestion, stream_window, configs })
+        let (websockets, stopping) = (TaskTracker::new(), CancellationToken::new());
+        Ok(Self {
+            endpoint,
+            address,
+            socket,
+            congestion,
+            stream_window,
+            configs,
+            websockets,
+            stopping,
+        })
     }
 
     /// Limits what the peer of a new connection may send on a stream ahead of the node's reading.
@@ -141,17 +161,24 @@ impl Listener {
     /// None once the listener is closed. Cancel-safe.
     pub async fn accept(&self) -> Option<Arrival> {
         let incoming = self.endpoint.accept().await?;
-        Some(Arrival { incoming, configs: self.configs.lock().clone(), mtu: Mtu::Discovered })
+        let configs = self.configs.lock().clone();
+        Some(Arrival { incoming, configs, mtu: Mtu::Discovered, welcomed: None })
+    }
+
+    fn stopping_error(&self) -> Error {
+        Error::unavailable(format!("the node at {} is stopping", self.address))
     }
 
     /// Ends every connection, telling peers why. The port is free once this has returned and the
     /// connections have been dropped.
     pub async fn close(&self) {
-        let stopping = Error::unavailable(format!("the node at {} is stopping", self.address));
         self.congestion.lift_all_windows();
-        self.endpoint.close(closing::WITH_ERROR, &closing::reason(&stopping));
+        self.endpoint.close(closing::WITH_ERROR, &closing::reason(&self.stopping_error()));
+        self.stopping.cancel();
+        self.websockets.close();
         let wait = CLOSE_TIMEOUT + CLOSE_TIMEOUT_EACH * self.endpoint.open_connections() as u32;
-        let _ = timeout(wait, self.endpoint.wait_idle()).await;
+        let idle = futures::future::join(self.endpoint.wait_idle(), self.websockets.wait());
+        let _ = timeout(wait, idle).await;
         // An endpoint would let go of its port at some later time. It keeps its two latest
         // sockets, so two spare ones displace the real one now.
         for _ in 0..2 {
@@ -185,9 +212,15 @@ pub struct Arrival {
     /// As they were when the node took the packet, which may have waited since before it started.
     configs: Arc<Configs>,
     mtu: Mtu,
+    /// Over a WebSocket, which is closed if this is dropped unused.
+    welcomed: Option<oneshot::Sender<()>>,
 }
 
 impl Arrival {
+    pub fn is_over_udp(&self) -> bool {
+        self.mtu != Mtu::WebSocket
+    }
+
     /// Where the packet claims to be from.
     pub fn address(&self) -> SocketAddr {
         self.incoming.remote_address()
@@ -201,18 +234,20 @@ impl Arrival {
     /// Has the node keep to small packets on this connection. Bulk transfers then cost more
     /// processor time, but the connection needs no probes, and far less memory.
     pub fn keep_packets_small(&mut self) {
-        self.mtu = Mtu::Smallest;
+        if self.is_over_udp() {
+            self.mtu = Mtu::Smallest;
+        }
     }
 
     /// The arrival, if it has shown that it receives at its address. Otherwise it is asked to, with
     /// QUIC's Retry, and arrives again a round trip later.
     pub fn validated(self) -> Option<Self> {
-        if self.incoming.remote_address_validated() {
+        if self.incoming.remote_address_validated() || !self.is_over_udp() {
             return Some(self);
         }
-        let Self { incoming, configs, mtu } = self;
+        let Self { incoming, configs, mtu, welcomed } = self;
         let refused = incoming.retry().err()?;
-        Some(Self { incoming: refused.into_incoming(), configs, mtu })
+        Some(Self { incoming: refused.into_incoming(), configs, mtu, welcomed })
     }
 
     /// Turns the peer away as unavailable, without the work of a handshake.
@@ -223,7 +258,7 @@ impl Arrival {
     /// For a node that is too busy just now. As a rule it says nothing: QUIC then repeats the packet
     /// ever more seldom, which costs both sides less than a new attempt.
     pub fn shed(self) {
-        if Mark::NoTurn.is_on(&self.incoming.orig_dst_cid()) {
+        if Mark::NoTurn.is_on(&self.incoming.orig_dst_cid()) || !self.is_over_udp() {
             self.incoming.refuse();
         } else {
             self.incoming.ignore();
@@ -237,6 +272,7 @@ impl Arrival {
         let server = match self.mtu {
             Mtu::Discovered => self.configs.large_packets.clone(),
             Mtu::Smallest => self.configs.small_packets.clone(),
+            Mtu::WebSocket => self.configs.websocket.clone(),
         };
         let opening = async {
             let connection = self.incoming.accept_with(server)?.await?;
@@ -252,9 +288,16 @@ impl Arrival {
         let read_hello = timeout_at(deadline, read_hello(&connection, &mut reader)).await;
         let caller = Caller { connection, writer: FrameWriter::new(send, false) };
         match read_hello.unwrap_or_else(|_| Err(late())) {
-            Ok((peer, hello)) => {
-                Ok(Handshake { peer, hello, notice: None, turn_ms: None, user: None, caller })
-            }
+            Ok((peer, hello)) => Ok(Handshake {
+                peer,
+                hello,
+                notice: None,
+                turn_ms: None,
+                urls: Vec::new(),
+                user: None,
+                caller,
+                welcomed: self.welcomed,
+            }),
             Err(error) => {
                 caller.refuse(error.clone()).await;
                 Err(error)
@@ -290,9 +333,12 @@ pub struct Handshake {
     pub notice: Option<Notice>,
     /// Likewise.
     pub turn_ms: Option<u32>,
+    /// Likewise.
+    pub urls: Vec<String>,
     /// For the node to set once it has accepted the token in the hello.
     pub user: Option<Box<foreshore_model::user::SignedIn>>,
     caller: Caller,
+    welcomed: Option<oneshot::Sender<()>>,
 }
 
 /// A member's connection. Each stream that it opens carries requests and their replies.
@@ -349,6 +395,7 @@ impl Handshake {
             capabilities: CAPABILITIES.iter().copied().filter(has).map(String::from).collect(),
             notice: self.notice,
             turn_ms: self.turn_ms,
+            urls: self.urls,
             user: self.user,
             max_frame: MAX_FRAME as u32,
             role,
@@ -361,6 +408,9 @@ impl Handshake {
             .await
             .map_err(|_| Error::unavailable("the peer did not read its welcome"))??;
         writer.finish();
+        if let Some(welcomed) = self.welcomed {
+            welcomed.send(()).ok();
+        }
         Ok(Accepted { connection, compress, reads_notices, reads_text_indexes, edge, streams })
     }
 

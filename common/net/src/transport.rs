@@ -12,7 +12,8 @@ use quinn::{
     ServerConfig, TokioRuntime, TransportConfig, VarInt,
 };
 
-use crate::congestion::Congestion;
+use crate::congestion::{Congestion, UNLIMITED};
+use crate::websocket::MessageSocket;
 
 const MIB: u32 = 1 << 20;
 
@@ -46,6 +47,13 @@ const SOCKET_BUFFER: usize = 4 << 20;
 /// many are needed. quinn hands the kernel ten at a time, and those must come to less than 64 KiB.
 const LARGEST_PACKET: u16 = 6_400;
 
+/// Over a WebSocket. Two of a node's packets fill a message. A client's stay small, since quinn has a
+/// buffer for 32 of them in each endpoint, and a node has an endpoint for each WebSocket.
+const NODE_WEBSOCKET_PACKET: u16 = 8_000;
+const CLIENT_WEBSOCKET_PACKET: u16 = 1_200;
+/// About what a WebSocket and the kernel hold for sending, which is all the window that can be known.
+const WEBSOCKET_WINDOW: u64 = 256 << 10;
+
 /// The size of the packets that one side of a connection sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mtu {
@@ -54,9 +62,12 @@ pub(crate) enum Mtu {
     Discovered,
     /// The 1,200 bytes that every path carries.
     Smallest,
+    /// Fixed, since the path is a WebSocket. Such a connection has no congestion window either.
+    WebSocket,
 }
 
 fn shared(congestion: Arc<Congestion>, mtu: Mtu) -> TransportConfig {
+    let congestion = if mtu == Mtu::WebSocket { Congestion::unlimited() } else { congestion };
     let (mut config, mut discovery) = (TransportConfig::default(), MtuDiscoveryConfig::default());
     discovery.upper_bound(LARGEST_PACKET);
     config
@@ -89,6 +100,9 @@ pub(crate) fn for_node(
     mtu: Mtu,
 ) -> Arc<TransportConfig> {
     let mut config = shared(congestion, mtu);
+    if mtu == Mtu::WebSocket {
+        config.initial_mtu(NODE_WEBSOCKET_PACKET);
+    }
     config
         .max_concurrent_bidi_streams(VarInt::from_u32(1))
         .stream_receive_window(stream_window.into())
@@ -100,7 +114,8 @@ pub(crate) fn for_node(
 pub(crate) fn is_fast(connection: &Connection) -> bool {
     const BYTES_PER_SECOND: f64 = 250e6;
     let path = connection.stats().path;
-    path.cwnd.min(STREAM_WINDOW.into()) as f64 >= BYTES_PER_SECOND * path.rtt.as_secs_f64()
+    let window = if path.cwnd == UNLIMITED { WEBSOCKET_WINDOW } else { path.cwnd };
+    window.min(STREAM_WINDOW.into()) as f64 >= BYTES_PER_SECOND * path.rtt.as_secs_f64()
 }
 
 pub(crate) fn stream_window_near(bytes: u64) -> u32 {
@@ -134,9 +149,27 @@ pub(crate) fn socket(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>>
 
 pub(crate) fn endpoint(
     socket: Arc<dyn AsyncUdpSocket>,
+    config: EndpointConfig,
+    server: Option<ServerConfig>,
+) -> io::Result<Endpoint> {
+    endpoint_receiving(LARGEST_PACKET, socket, config, server)
+}
+
+/// The endpoint of one WebSocket. It is a node's if it has a `server`.
+pub(crate) fn endpoint_for(
+    socket: Arc<MessageSocket>,
+    server: Option<ServerConfig>,
+) -> io::Result<Endpoint> {
+    let largest = if server.is_some() { CLIENT_WEBSOCKET_PACKET } else { NODE_WEBSOCKET_PACKET };
+    endpoint_receiving(largest, socket, EndpointConfig::default(), server)
+}
+
+fn endpoint_receiving(
+    largest_packet: u16,
+    socket: Arc<dyn AsyncUdpSocket>,
     mut config: EndpointConfig,
     server: Option<ServerConfig>,
 ) -> io::Result<Endpoint> {
-    config.max_udp_payload_size(LARGEST_PACKET).map_err(io::Error::other)?;
+    config.max_udp_payload_size(largest_packet).map_err(io::Error::other)?;
     Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(TokioRuntime))
 }

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
+use foreshore_model::cluster::NodeUrls;
 use foreshore_model::user::{Jwt, SignedIn};
 use foreshore_model::{Error, Role, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -130,6 +131,9 @@ pub struct Welcome {
     /// For an edge: how long it is to wait before it dials again, if it loses this connection.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub turn_ms: Option<u32>,
+    /// Where this node takes WebSockets. The host `0.0.0.0` stands for the one that was dialled.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub urls: Vec<String>,
     /// For a user.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<Box<SignedIn>>,
@@ -147,6 +151,9 @@ impl Welcome {
 pub struct Notice {
     /// The address of every core.
     pub cores: Vec<String>,
+    /// Where those take WebSockets.
+    #[serde(skip_serializing_if = "NodeUrls::is_empty")]
+    pub urls: NodeUrls,
     pub leader: Option<String>,
     /// This core is stopping, or is cut off from the majority.
     pub go_elsewhere: bool,

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use crate::admission::Pool;
 use crate::slots::{ConnectionCounts, Slots};
 use crate::users::StreamGuard;
-use crate::{Events, FeedCounts, Identity, Lane, Meters, Node, Service, Updates};
+use crate::{Events, FeedCounts, Identity, Lane, Meters, Node, Service, Updates, WebSockets};
 
 /// A [`Service`] without its node's type.
 pub trait DynService: Send + Sync {
@@ -23,6 +23,8 @@ pub trait DynService: Send + Sync {
     fn pool(&self) -> &Pool;
 
     fn connections(&self) -> ConnectionCounts;
+
+    fn websockets(&self) -> &WebSockets;
 
     fn feeds(&self) -> FeedCounts;
 
@@ -67,6 +69,7 @@ pub(crate) struct PooledService<N: Node> {
     pub service: Arc<Service<N>>,
     pub pool: Pool,
     pub slots: Slots,
+    pub websockets: WebSockets,
 }
 
 impl<N: Node> DynService for PooledService<N> {
@@ -80,6 +83,10 @@ impl<N: Node> DynService for PooledService<N> {
 
     fn connections(&self) -> ConnectionCounts {
         self.slots.counts()
+    }
+
+    fn websockets(&self) -> &WebSockets {
+        &self.websockets
     }
 
     fn feeds(&self) -> FeedCounts {

@@ -38,6 +38,7 @@ mod steps;
 mod token_expiry;
 mod users;
 mod views;
+mod websockets;
 
 pub use admission::{Admitted, ConnectionBudget, Lane, Pool, request_cost};
 pub use call_limiter::CallLimiter;
@@ -75,3 +76,4 @@ pub use service::Service;
 pub use slots::ConnectionCounts;
 pub use users::{KeyRefreshes, Login, Verified};
 pub use views::{ViewSender, run_dispatcher};
+pub use websockets::{WebSocketPermit, WebSockets};

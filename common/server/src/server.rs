@@ -28,7 +28,7 @@ use crate::node::stopping;
 use crate::renewal::run_renewal;
 use crate::revocation::OpenConnections;
 use crate::slots::{Slot, Slots};
-use crate::{DynService, Identity, Node, Service};
+use crate::{DynService, Identity, Node, Service, WebSockets};
 
 /// One slot in this many may have large packets, whose buffer can more than double its memory.
 const SLOTS_FOR_EACH_LARGE: usize = 16;
@@ -61,18 +61,21 @@ struct Acceptor<N: Node> {
     most_large: usize,
     open: OpenConnections<N>,
     edge_notices: Option<watch::Receiver<Notice>>,
+    urls: Vec<String>,
     tasks: Tasks,
 }
 
 impl Server {
     /// `bytes_in_flight` bounds the requests and replies that the node holds at one time, both those
     /// that it has admitted and those that wait in QUIC's buffers. `connection_bytes` is for the
-    /// connections themselves, and so decides how many it takes.
+    /// connections themselves, and so decides how many it takes. Peers are told that it takes
+    /// WebSockets at `urls`.
     pub fn start<N: Node>(
         mut listener: Listener,
         service: Arc<Service<N>>,
         bytes_in_flight: u64,
         connection_bytes: u64,
+        urls: Vec<String>,
     ) -> Self {
         service.enable_aggregates();
         service.enable_searches();
@@ -87,21 +90,20 @@ impl Server {
             for_edges
         });
         tasks.spawn(run_renewal(service.node.clone(), listener.clone()));
-        let service_handle = Arc::new(PooledService {
+        let acceptor = Arc::new(Acceptor {
             service: service.clone(),
             pool: pool.clone(),
             slots: slots.clone(),
-        });
-        let acceptor = Arc::new(Acceptor {
-            service,
-            pool,
-            slots,
             large: Arc::new(Semaphore::new(most_large)),
             most_large,
             open: OpenConnections::new(),
             edge_notices,
+            urls,
             tasks: tasks.clone(),
         });
+        let (handshakes, limit) = (acceptor.handshake_queue(), slots.counts().limit);
+        let websockets = WebSockets::new(listener.clone(), handshakes, limit, tasks.clone());
+        let service_handle = Arc::new(PooledService { service, pool, slots, websockets });
         tasks.spawn(acceptor.clone().close_revoked());
         tasks.spawn(acceptor.accept(listener.clone()));
         Self { listener, service_handle, tasks }
@@ -185,11 +187,13 @@ struct Welcomed {
 }
 
 impl<N: Node> Acceptor<N> {
+    fn handshake_queue(self: &Arc<Self>) -> HandshakeQueue {
+        let acceptor = self.clone();
+        HandshakeQueue::new(&self.tasks, Box::new(move |it, permit| acceptor.start(it, permit)))
+    }
+
     async fn accept(self: Arc<Self>, listener: Arc<Listener>) {
-        let [urgent, others] = [(); 2].map(|()| {
-            let acceptor = self.clone();
-            HandshakeQueue::new(&self.tasks, Box::new(move |it, permit| acceptor.start(it, permit)))
-        });
+        let (urgent, others) = (self.handshake_queue(), self.handshake_queue());
         while let Some(arrival) = listener.accept().await {
             if self.tasks.draining.is_cancelled() {
                 arrival.refuse();
@@ -215,7 +219,8 @@ impl<N: Node> Acceptor<N> {
         // A fleet leaves half of them for clients and cores.
         let kept = if arrival.is_urgent() { 0 } else { self.most_large / 2 };
         let large = self.large.clone().try_acquire_owned().ok();
-        let large = large.filter(|_| self.large.available_permits() >= kept);
+        let large =
+            large.filter(|_| arrival.is_over_udp() && self.large.available_permits() >= kept);
         if large.is_none() {
             arrival.keep_packets_small();
         }
@@ -302,6 +307,7 @@ impl<N: Node> Acceptor<N> {
         };
         handshake.notice = notices.as_mut().map(|notices| notices.borrow_and_update().clone());
         handshake.turn_ms = slot.turn_ms();
+        handshake.urls.clone_from(&self.urls);
         let accepted = handshake.welcome(node.member().role, self.service.request_time()).await?;
         let notices = notices.filter(|_| accepted.reads_notices);
         Ok(Welcomed { identity, accepted, notices, slot })

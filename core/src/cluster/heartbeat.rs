@@ -157,7 +157,7 @@ impl ClusterState {
     }
 
     async fn publish_notices(&self) -> Infallible {
-        let mut memberships = self.consensus.memberships();
+        let (mut memberships, mut urls) = (self.consensus.memberships(), self.urls.subscribe());
         let (mut is_cut_off, mut is_leaving) =
             (self.is_cut_off.subscribe(), self.is_leaving.subscribe());
         loop {
@@ -166,6 +166,7 @@ impl ClusterState {
                 Ok(()) = memberships.changed() => {}
                 _ = is_cut_off.changed() => {}
                 _ = is_leaving.changed() => {}
+                _ = urls.changed() => {}
             }
         }
     }
@@ -173,8 +174,10 @@ impl ClusterState {
     pub fn publish_notice(&self) {
         let membership = self.consensus.membership();
         let leader = membership.leader.and_then(|id| membership.nodes.get(&id));
+        let cores = membership.addresses();
         let notice = Notice {
-            cores: membership.addresses(),
+            urls: self.urls_of(&cores),
+            cores,
             leader: leader.map(|info| info.address.clone()),
             go_elsewhere: self.is_cut_off() || *self.is_leaving.borrow(),
         };
@@ -218,8 +221,10 @@ impl ClusterState {
 
     fn heartbeat(&self) -> Heartbeat {
         let view = self.group.view();
+        let urls = self.urls.borrow().of(&self.info.address).map(String::from).collect();
         Heartbeat {
             id: self.consensus.id(),
+            urls,
             address: self.info.address.clone(),
             time: Reading::take().time,
             log_writes: Some(self.consensus.log_writes().own()),
@@ -237,6 +242,10 @@ impl ClusterState {
             return Err(mixed_releases());
         }
         self.peers.locate(theirs.id, &theirs.address);
+        // A core that is gone may have had this one's address.
+        if theirs.address != self.info.address {
+            self.note_urls(&theirs.address, &theirs.urls);
+        }
         Ok(self.heartbeat())
     }
 

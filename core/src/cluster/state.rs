@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::Timestamp;
+use foreshore_model::cluster::NodeUrls;
 use foreshore_protocol::Notice;
 use foreshore_server::Presence;
 use parking_lot::Mutex;
@@ -25,6 +26,8 @@ pub(crate) struct ClusterState {
     pub(super) info: NodeInfo,
     /// What connected clients are told of the cores.
     pub notices: watch::Sender<Notice>,
+    /// Where each core takes WebSockets, by its last heartbeat.
+    pub(super) urls: watch::Sender<NodeUrls>,
     /// The members that are connected to this core.
     pub presence: Presence,
     pub(super) last_seen: Arc<LastSeen>,
@@ -62,11 +65,30 @@ impl ClusterState {
             mixed_at: Mutex::default(),
             other_problems: Box::new(other_problems),
             notices: watch::Sender::default(),
+            urls: watch::Sender::default(),
             is_cut_off: watch::Sender::default(),
             is_leaving: watch::Sender::default(),
             fresh_as_of: Mutex::default(),
             changing: tokio::sync::Mutex::default(),
         }
+    }
+
+    /// Notes where the core at `address` takes WebSockets.
+    pub fn note_urls(&self, address: &str, urls: &[String]) {
+        self.urls.send_if_modified(|all| {
+            let is_new = !all.of(address).eq(urls.iter().map(String::as_str));
+            all.set(address, urls);
+            is_new
+        });
+    }
+
+    /// The URLs of the cores at `addresses`.
+    pub fn urls_of(&self, addresses: &[String]) -> NodeUrls {
+        let (all, mut urls) = (self.urls.borrow(), NodeUrls::default());
+        for address in addresses {
+            all.of(address).for_each(|url| urls.add(address, url));
+        }
+        urls
     }
 
     /// The view holds all that was committed by this time.

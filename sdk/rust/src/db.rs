@@ -316,7 +316,10 @@ impl Db {
 
     /// The node's position, lag, outbox and any problem.
     pub async fn status(&self) -> Result<Status> {
-        self.send(requests::Status).await.map(|status| *status)
+        let mut status = *self.send(requests::Status).await?;
+        let session = self.shared.remote.as_ref().and_then(|remote| remote.client.session());
+        status.client_transport = session.map(|session| session.transport());
+        Ok(status)
     }
 
     /// On an edge, waits until the writes queued so far are decided, and it has reached the position

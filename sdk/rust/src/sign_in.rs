@@ -78,7 +78,8 @@ impl Db {
         let addresses = self.cores().await?.into_iter().map(|core| core.address).collect();
         let remote = self.shared.remote.as_ref();
         let remote = remote.ok_or_else(|| Error::denied("only a core gives the cluster's URL"))?;
-        ClusterUrl::new(addresses, &remote.client.principal().cluster()).map(|url| url.to_string())
+        let (urls, cluster) = (remote.client.node_urls(), remote.client.principal().cluster());
+        ClusterUrl::new(addresses, urls, &cluster).map(|url| url.to_string())
     }
 
     fn user_of<'a>(&self, client: &'a Client) -> Result<&'a User> {

@@ -96,6 +96,7 @@ fn handshake() -> Vec<Vec<u8>> {
         time: NOW,
         notice: Some(Notice { cores: vec!["core:7400".into()], ..Notice::default() }),
         turn_ms: Some(800),
+        urls: vec!["wss://0.0.0.0:8443".into()],
         user: None,
     };
     vec![

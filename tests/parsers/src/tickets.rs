@@ -16,7 +16,8 @@ const FIXED_BYTES: u8 = 32 + 20;
 fn seeds() -> Vec<Vec<u8>> {
     let body = |addresses: &str| Vec::from_iter((0..FIXED_BYTES).chain(addresses.bytes()));
     let two = body("core.example:7400\n[::1]:7400\n");
-    vec![body(""), body("10.0.0.1:7400\n"), text(&two).into(), two]
+    let with_url = body("core.example:7400\nwss|//core.example|8443/db:1\n");
+    vec![body(""), body("10.0.0.1:7400\n"), text(&two).into(), two, with_url]
 }
 
 fn text(body: &[u8]) -> String {

@@ -1,9 +1,9 @@
 //! Failover: moving to another node when this one says to, or stops answering.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use foreshore_model::Error;
+use foreshore_model::{Error, Role};
 use foreshore_protocol::Notice;
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -13,14 +13,17 @@ use tokio::time::{Instant, sleep};
 use super::principal::Principal;
 use super::session::ConnectionHandle;
 use super::target::Target;
+use crate::fallbacks::Fallbacks;
 use crate::frame::FrameReader;
 use crate::liveness::frames_sent;
 
 /// A live node's QUIC acknowledges within a round trip, however busy the node is. This much longer
 /// is less than an election takes, so a client is back by the time that there is a leader.
 const SILENCE_TIMEOUT: Duration = Duration::from_millis(750);
+/// TCP holds everything back while it resends, and tells of a node that has died by itself.
+const WEBSOCKET_SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 const DEFERRED_NOTICE_DELAY: Duration = Duration::from_secs(3);
-const POLL: Duration = Duration::from_millis(200);
+pub(super) const POLL: Duration = Duration::from_millis(200);
 
 /// How far a client lets the cores' notices move it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,14 +41,27 @@ pub enum Roaming {
 pub(super) struct Failover {
     pub principal: Principal,
     pub target: watch::Sender<Target>,
+    pub fallbacks: Arc<Fallbacks>,
+    /// Not for a node on this machine. Nor for a core, which must reach just the core that it means,
+    /// whereas several may share a URL.
+    pub may_fall_back: bool,
     roaming: Roaming,
     last_leader: Mutex<Option<String>>,
 }
 
 impl Failover {
     pub(super) fn new(principal: Principal, target: Target, roaming: Roaming) -> Self {
+        let is_core = matches!(&principal, Principal::Member(it) if it.member().role == Role::Core);
+        let may_fall_back = !is_core && matches!(target, Target::Addresses(_));
+        let fallbacks = match &principal {
+            _ if !may_fall_back => Fallbacks::default(),
+            Principal::Member(profile) => Fallbacks::of_profile(profile),
+            Principal::User(user) => Fallbacks::given(user.url().urls.clone()),
+        };
         Self {
             principal,
+            fallbacks: Arc::new(fallbacks),
+            may_fall_back,
             target: watch::Sender::new(target),
             roaming,
             last_leader: Mutex::default(),
@@ -73,7 +89,14 @@ impl Failover {
         stays.then(|| notice.clone())
     }
 
+    /// The error for a target that has not answered.
+    pub(super) fn no_answer(&self) -> Error {
+        let silence = self.target.borrow().no_answer();
+        self.fallbacks.explain(silence)
+    }
+
     fn apply_notice(&self, notice: &Notice, session: &ConnectionHandle) {
+        self.fallbacks.noticed(notice);
         let Target::Addresses(mut addresses) = self.target.borrow().clone() else { return };
         let mut leaves = false;
         if self.roaming != Roaming::Never && addresses.iter().any(|it| notice.cores.contains(it)) {
@@ -140,7 +163,9 @@ pub(super) async fn run_failover(
         // With nowhere else to go, it is better to wait than to start a new handshake.
         let has_choice = |target: &_| matches!(target, Target::Addresses(all) if all.len() > 1);
         target.wait_for(has_choice).await.ok()?;
-        goes_unanswered(&session.connection).await;
+        let is_udp = session.tunnel.is_none();
+        let silence = if is_udp { SILENCE_TIMEOUT } else { WEBSOCKET_SILENCE_TIMEOUT };
+        goes_unanswered(&session.connection, silence).await;
         client.upgrade()?.try_last(&session.dialled);
         session.close_for(Error::unavailable(format!("{} has fallen silent", session.dialled)));
         Some(())
@@ -151,8 +176,9 @@ pub(super) async fn run_failover(
     }
 }
 
-/// Resolves when something that calls for an acknowledgement has had none for too long.
-async fn goes_unanswered(connection: &Connection) {
+/// Resolves when something that calls for an acknowledgement has had none for `silence`, and for three
+/// round trips more.
+pub(super) async fn goes_unanswered(connection: &Connection, silence: Duration) {
     let (mut before, mut waiting_since) = (connection.stats(), None);
     loop {
         sleep(POLL).await;
@@ -162,8 +188,7 @@ async fn goes_unanswered(connection: &Connection) {
         } else if frames_sent(&now) > frames_sent(&before) {
             waiting_since.get_or_insert_with(Instant::now);
         }
-        if waiting_since.is_some_and(|since| since.elapsed() >= SILENCE_TIMEOUT + 3 * now.path.rtt)
-        {
+        if waiting_since.is_some_and(|since| since.elapsed() >= silence + 3 * now.path.rtt) {
             return;
         }
         before = now;

@@ -15,12 +15,15 @@ mod schedule;
 mod sent;
 mod session;
 mod subscription;
+mod switching;
 mod target;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use foreshore_model::cluster::NodeUrls;
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{Context, GetRef, Reply, Request, Topic};
 use foreshore_storage::folder;
@@ -41,7 +44,8 @@ pub use session::Session;
 pub use subscription::{Channel, Subscription};
 use target::Target;
 
-use crate::dial::{Dialler, Sockets, no_answer};
+use crate::dial::{Dialler, Sockets, UDP_HEAD_START, no_answer};
+use crate::fallbacks::Fallbacks;
 use crate::transport;
 use crate::trust::{Peer, Profile};
 use crate::user::{User, UserFolder, is_refusal};
@@ -64,6 +68,8 @@ struct Shared {
     sockets: Mutex<Option<Sockets>>,
     /// Locked after `link`.
     schedule: Mutex<Schedule>,
+    /// Whether the last session fell back to a WebSocket. If so, UDP has no head start for the next.
+    has_fallen_back: AtomicBool,
 }
 
 impl Shared {
@@ -75,7 +81,36 @@ impl Shared {
         if let Some(mark) = schedule.mark() {
             mark.apply(&mut config);
         }
-        Dialler { config, sockets: self.sockets.lock().clone(), spacing, is_edge, user: None }
+        // A node that sheds a fleet's handshakes is silent too, and WebSockets would cost it more.
+        let has_fallen_back = self.has_fallen_back.load(Ordering::Relaxed);
+        let head_start = if has_fallen_back { Duration::ZERO } else { UDP_HEAD_START + spacing };
+        let fallbacks = self.usable_fallbacks().unwrap_or_default();
+        let sockets = self.sockets.lock().clone();
+        Dialler { config, sockets, spacing, is_edge, user: None, fallbacks, head_start }
+    }
+
+    fn usable_fallbacks(&self) -> Option<Arc<Fallbacks>> {
+        let may_fall_back = self.failover.may_fall_back && self.sockets.lock().is_none();
+        may_fall_back.then(|| self.failover.fallbacks.clone())
+    }
+
+    /// The future does not keep the client alive.
+    fn open_spare(
+        &self,
+        mut dialler: Dialler,
+        address: &str,
+        wait: Duration,
+    ) -> BoxFuture<'static, Result<Session>> {
+        let (verifier, user) = (self.verifier.lock().clone(), self.user().cloned());
+        let address = address.to_owned();
+        Box::pin(async move {
+            if let Some(user) = user {
+                let token = user.token().await?;
+                dialler.user = Some((user, token));
+            }
+            let opened = timeout(wait, Session::open(&dialler, &verifier, &address)).await;
+            opened.unwrap_or_else(|_| Err(no_answer(std::slice::from_ref(&address))))
+        })
     }
 
     fn user(&self) -> Option<&User> {
@@ -88,13 +123,26 @@ impl Shared {
     /// Has the client listen to a new session's notices, and leave it if it falls silent.
     fn start_failover(&self, session: &Session) {
         let (notice, handle) = (session.welcome().notice.as_ref(), session.handle());
+        self.has_fallen_back.store(handle.has_fallen_back(), Ordering::Relaxed);
+        self.failover.fallbacks.welcomed(&handle.dialled, session.welcome());
         let deferred = notice.and_then(|notice| self.failover.apply_first_notice(notice, handle));
         let failover = Arc::downgrade(&self.failover);
         crate::spawn(failover::run_failover(failover, handle.clone(), deferred));
     }
 
+    /// Makes `session` the one that requests use, and moves it between UDP and a WebSocket as need be.
+    fn use_session(self: &Arc<Self>, link: &mut Link, session: Session) {
+        let (handle, mut schedule) = (session.handle().clone(), self.schedule.lock());
+        schedule.welcomed(session.turn());
+        *link = Link::Up(session);
+        let has_urls = self.usable_fallbacks().is_some_and(|it| !it.of(&handle.dialled).is_empty());
+        if has_urls || handle.has_fallen_back() {
+            crate::spawn(switching::run(Arc::downgrade(self), handle, schedule.is_edge));
+        }
+    }
+
     /// For the task that has dialled. `result` is None if nobody answered.
-    fn finish_dial(&self, result: Option<Result<Session>>) {
+    fn finish_dial(self: &Arc<Self>, result: Option<Result<Session>>) {
         if let Some(Ok(session)) = &result {
             self.start_failover(session);
         }
@@ -103,23 +151,23 @@ impl Shared {
         if let Link::Dialling { outcome, task } = &*link
             && task.abort_handle().id() == tokio::task::id()
         {
-            let next = match &result {
-                Some(Ok(session)) => {
-                    self.schedule.lock().welcomed(session.turn());
-                    Link::Up(session.clone())
-                }
+            let session = match &result {
+                Some(Ok(session)) => Some(session.clone()),
                 Some(Err(cause)) => {
                     self.schedule.lock().failed(cause, Instant::now());
-                    Link::Down
+                    None
                 }
                 None => {
-                    let cause = self.failover.target.borrow().no_answer();
+                    let cause = self.failover.no_answer();
                     self.schedule.lock().unanswered(cause, Instant::now());
-                    Link::Down
+                    None
                 }
             };
             outcome.send_replace(result);
-            *link = next;
+            match session {
+                Some(session) => self.use_session(&mut link, session),
+                None => *link = Link::Down,
+            }
         }
     }
 }
@@ -136,7 +184,7 @@ enum Link {
 }
 
 impl Client {
-    /// A client of whichever of `addresses` (`HOST:PORT`) answers, preferring the earlier.
+    /// A client of whichever of `addresses` (`HOST:PORT`, or a WebSocket URL) answers, preferring the earlier.
     pub fn new(principal: impl Into<Principal>, addresses: Vec<String>) -> Self {
         Self::roaming(principal, addresses, Roaming::Never)
     }
@@ -195,6 +243,7 @@ impl Client {
             verifier: Mutex::default(),
             sockets: Mutex::default(),
             schedule: Mutex::default(),
+            has_fallen_back: AtomicBool::new(false),
         }))
     }
 
@@ -204,7 +253,8 @@ impl Client {
     }
 
     /// Makes its further connections on `sockets`. This is for a process with very many clients,
-    /// since each socket takes a file, and megabytes of address space for receiving.
+    /// since each socket takes a file, and megabytes of address space for receiving. For the same
+    /// reason it does not fall back to WebSockets.
     pub fn share_sockets(&self, sockets: &Sockets) {
         *self.0.sockets.lock() = Some(sockets.clone());
     }
@@ -273,22 +323,25 @@ impl Client {
         address: &'a str,
         wait: Duration,
     ) -> BoxFuture<'a, Result<Session>> {
-        let (mut dialler, verifier) = (self.0.dialler(), self.0.verifier.lock().clone());
-        Box::pin(async move {
-            if let Some(user) = self.user() {
-                dialler.user = Some((user.clone(), user.token().await?));
-            }
-            let opened = timeout(wait, Session::open(&dialler, &verifier, address)).await;
-            opened.unwrap_or_else(|_| Err(no_answer(&[address.to_owned()])))
-        })
+        self.0.open_spare(self.0.dialler(), address, wait)
+    }
+
+    /// For an edge whose `session` has fallen back to a WebSocket: a spare one to the same node, once UDP
+    /// works again. For any other session it never resolves. Other clients go back by themselves.
+    pub fn find_udp<'a>(&'a self, session: &'a Session) -> BoxFuture<'a, Session> {
+        let client = Arc::downgrade(&self.0);
+        Box::pin(async move { switching::find_udp(&client, session.handle()).await })
+    }
+
+    /// The URLs that nodes have told this client of.
+    pub fn node_urls(&self) -> NodeUrls {
+        self.0.failover.fallbacks.learned()
     }
 
     /// Sends all further requests on a spare session. Those in flight finish where they are.
     pub fn adopt(&self, spare: Session) {
         self.0.start_failover(&spare);
-        let mut link = self.0.link.lock();
-        self.0.schedule.lock().welcomed(spare.turn());
-        *link = Link::Up(spare);
+        self.0.use_session(&mut self.0.link.lock(), spare);
     }
 
     /// Sends a request once, pipelined with all others, and waits for its reply.
@@ -411,7 +464,6 @@ impl Client {
     }
 
     async fn wait_for_dial(&self, deadline: Instant) -> Result<Session> {
-        let target = &self.0.failover.target;
         loop {
             let mut attempt = {
                 let mut link = self.0.link.lock();
@@ -435,7 +487,7 @@ impl Client {
                 let hold = self.0.schedule.lock().hold(Instant::now());
                 let late = || self.user().filter(|user| user.is_fetching()).map(|_| User::late());
                 let cause = hold.map(|(_, cause)| cause).or_else(late);
-                return Err(cause.unwrap_or_else(|| target.borrow().no_answer()));
+                return Err(cause.unwrap_or_else(|| self.0.failover.no_answer()));
             }
             if let Some(outcome) = &*attempt.borrow() {
                 return outcome.clone();

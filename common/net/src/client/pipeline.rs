@@ -68,7 +68,7 @@ impl Failure {
     }
 
     pub(super) fn no_reply() -> Error {
-        Error::unavailable("timed out waiting for the reply over UDP")
+        Error::unavailable("timed out waiting for the reply")
     }
 
     pub(super) fn congested() -> Error {

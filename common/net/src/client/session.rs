@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, Timestamp};
+use foreshore_model::{Error, Result, Timestamp, Transport};
 use foreshore_protocol::{
     CAPABILITIES, Context, GetRef, Greeting, Hello, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET,
     Request, RequestFrame, RequestRef, SESSIONS, SignIn, Welcome, ZSTD,
@@ -18,9 +18,10 @@ use tokio::time::{Instant, timeout_at};
 
 use super::pipeline::{Failure, PendingRequest, Pipeline};
 use super::renewal::{self, Presented};
-use crate::dial::{self, Dialler};
+use crate::dial::{self, Dialler, Reached};
 use crate::frame::{FrameReader, FrameWriter, MAX_FRAME, format};
 use crate::trust::{Peer, tls};
+use crate::websocket::{Tunnel, is_url};
 use crate::{closing, liveness, transport};
 
 /// A frame this big would hold up the small ones behind it.
@@ -88,10 +89,17 @@ pub(super) struct ConnectionHandle {
     pub connection: Connection,
     /// The address as it was given.
     pub dialled: String,
+    /// None over UDP.
+    pub tunnel: Option<Tunnel>,
     close_state: Arc<CloseState>,
 }
 
 impl ConnectionHandle {
+    /// Whether it was meant to be over UDP, and is over a WebSocket.
+    pub fn has_fallen_back(&self) -> bool {
+        self.tunnel.is_some() && !is_url(&self.dialled)
+    }
+
     pub fn retire(&self) {
         self.close_state.noticed.store(true, Ordering::Relaxed);
     }
@@ -145,15 +153,16 @@ impl Session {
             user: (dialler.user.as_ref())
                 .map(|(user, token)| SignIn { token: token.jwt.clone(), role: user.role() }),
         };
-        let (connection, peer, greeting) = loop {
-            let connection = dialler.reach(address).await?;
-            let peer = Peer::of(tls::chain_of(&connection).first().map_or(&[], |shown| shown))?;
+        let (Reached { connection, tunnel }, peer, greeting) = loop {
+            let reached = dialler.reach(address).await?;
+            let peer =
+                Peer::of(tls::chain_of(&reached.connection).first().map_or(&[], |shown| shown))?;
             verifier.check(&peer).map_err(|why| why.context(address))?;
             tokio::select! {
-                greeting = dial::greet(&connection, address, &hello) => break (connection, peer, greeting?),
-                () = dial::falls_silent(&connection) => {}
+                greeting = dial::greet(&reached, address, &hello) => break (reached, peer, greeting?),
+                () = dial::falls_silent(&reached.connection) => {}
             }
-            drop(connection);
+            drop(reached);
             // The node may only be busy, and then a fleet must not start over at once.
             tokio::time::sleep(dialler.spacing).await;
         };
@@ -200,15 +209,15 @@ impl Session {
             handle: ConnectionHandle {
                 connection,
                 dialled: address.into(),
+                tunnel,
                 close_state: Arc::default(),
             },
         }));
+        let SessionState { handle, quietness, .. } = &*session.0;
+        session.close_when(dial::breaks(handle.tunnel.clone()));
         if dialler.is_edge {
-            let SessionState { handle, quietness, .. } = &*session.0;
             session
                 .close_when(liveness::watch_upstream(handle.connection.clone(), quietness.clone()));
-        } else {
-            session.close_when(std::future::pending());
         }
         if dialler.user.is_some() {
             let renewing = renewal::run(WeakSession(Arc::downgrade(&session.0)));
@@ -224,9 +233,19 @@ impl Session {
         self.0.presented.as_ref()
     }
 
-    /// The node's address.
+    /// The node's UDP address. Over a WebSocket it means nothing.
     pub fn address(&self) -> SocketAddr {
         self.0.address
+    }
+
+    /// Where the packets go: the node's UDP address, or the URL of the WebSocket.
+    pub fn route(&self) -> String {
+        let tunnel = self.0.handle.tunnel.as_ref();
+        tunnel.map_or_else(|| self.0.address.to_string(), |tunnel| tunnel.url.clone())
+    }
+
+    pub fn transport(&self) -> Transport {
+        if self.0.handle.tunnel.is_some() { Transport::WebSocket } else { Transport::Udp }
     }
 
     /// The node's address, as it was given to the client.
@@ -451,7 +470,8 @@ impl Session {
         let cause = self.0.handle.connection.close_reason();
         close_state.noticed.fetch_or(cause.is_some(), Ordering::Relaxed);
         let stated = close_state.cause.get().cloned().or_else(|| closing::stated(&cause?));
-        stated.unwrap_or_else(|| error.context(format_args!("node {}", self.0.address)))
+        let over = if self.0.handle.tunnel.is_some() { "" } else { " over UDP" };
+        stated.unwrap_or_else(|| error.context(format_args!("node {}{over}", self.route())))
     }
 }
 

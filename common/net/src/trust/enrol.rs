@@ -2,6 +2,7 @@
 //! only then shows the secret, for which it gets a certificate.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,6 +18,7 @@ use super::tls::Credentials;
 use super::{Peer, Profile, Ticket, authority, certificate, secret_hash, tls};
 use crate::closing;
 use crate::dial::{self, Dialler, Sockets};
+use crate::fallbacks::Fallbacks;
 
 const LOCK: &str = "enrol.lock";
 
@@ -82,18 +84,23 @@ async fn certify(
     let hello =
         Hello { protocol: PROTOCOL, capabilities: Vec::new(), enrol: Some(enrol), user: None };
 
-    let dialler = Dialler { sockets, ..Dialler::new(tls::without_certificate(ticket.authority)?) };
+    let mut dialler = Dialler::new(tls::without_certificate(ticket.authority)?);
+    match sockets {
+        Some(sockets) => dialler.sockets = Some(sockets),
+        None => dialler.fallbacks = Arc::new(Fallbacks::given(ticket.urls.clone())),
+    }
     let (authority, enrolled) =
         tokio::time::timeout(timeout, redeem_at_any(addresses, &dialler, ticket, &hello))
             .await
-            .map_err(|_| dial::no_answer(addresses))??;
+            .map_err(|_| dialler.fallbacks.explain(dial::no_answer(addresses)))??;
 
     if Peer::of(&enrolled.certificate)?.key != certificate::fingerprint_of_key(&key) {
         return Err(Error::internal("the core issued a certificate for another key"));
     }
     let certificate = CertificateDer::from(enrolled.certificate.to_vec());
     let redeemed = Some(secret_hash(ticket.secret()));
-    let record = Record::new(enrolled.member, addresses.to_vec(), redeemed);
+    let mut record = Record::new(enrolled.member, addresses.to_vec(), redeemed);
+    record.urls = ticket.urls.clone();
     Ok((Credentials { authority, certificate, key: key.into() }, record))
 }
 
@@ -155,8 +162,8 @@ async fn redeem(
     ticket: &Ticket,
     hello: &Hello,
 ) -> Result<(CertificateDer<'static>, Enrolled)> {
-    let connection = dialler.reach(address).await?;
-    let chain = tls::chain_of(&connection);
+    let reached = dialler.reach(address).await?;
+    let chain = tls::chain_of(&reached.connection);
     let (Some(node), Some(ca)) = (chain.first(), tls::find_authority(&chain, ticket.authority))
     else {
         return Err(Error::denied(format!("{address} is untrusted: it is of another cluster")));
@@ -167,8 +174,8 @@ async fn redeem(
             "{address} is an edge, and only a core redeems tickets; give a core's address"
         )));
     }
-    let greeting = dial::greet(&connection, address, hello).await;
-    closing::close_and_flush(&connection).await;
+    let greeting = dial::greet(&reached, address, hello).await;
+    closing::close_and_flush(&reached.connection).await;
     match greeting? {
         Greeting::Enrolled(enrolled) => Ok((ca.clone(), enrolled)),
         Greeting::Refused(error) => Err(error),

@@ -4,7 +4,7 @@
 mod authority;
 mod certificate;
 mod enrol;
-mod key_exchange;
+pub(crate) mod key_exchange;
 mod profile;
 mod signing_key;
 mod ticket;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
+use foreshore_model::cluster::NodeUrls;
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_storage::files;
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,8 @@ pub(super) const AUTHORITY: &str = "ca.pem";
 const RECORD: &str = "profile.json";
 /// The addresses of the record on one line, and then each core that they led to.
 const CORES: &str = "cores";
+/// On each line, a node's address and a WebSocket URL that it was last known to have.
+const URLS: &str = "urls";
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,13 +29,16 @@ pub(super) struct Record {
     format: u32,
     member: Member,
     pub(super) addresses: Vec<String>,
+    /// The ticket's.
+    #[serde(default, skip_serializing_if = "NodeUrls::is_empty")]
+    pub(super) urls: NodeUrls,
     /// The hash of the secret that was redeemed.
     pub(super) ticket: Option<String>,
 }
 
 impl Record {
     pub(super) fn new(member: Member, addresses: Vec<String>, ticket: Option<String>) -> Self {
-        Self { format: FORMAT, member, addresses, ticket }
+        Self { format: FORMAT, member, addresses, urls: NodeUrls::default(), ticket }
     }
 
     pub(super) fn save(&self, dir: &Path) -> Result<()> {
@@ -149,6 +155,30 @@ impl Profile {
         {
             let text = format!("{}\n{}\n", self.addresses().join(" "), cores.join("\n"));
             files::write_atomically(dir.join(CORES), text).ok();
+        }
+    }
+
+    pub(crate) fn record_urls(&self) -> &NodeUrls {
+        &self.0.record.urls
+    }
+
+    pub(crate) fn learned_urls(&self) -> NodeUrls {
+        let saved =
+            self.0.dir.as_ref().and_then(|dir| files::read_if_there(&dir.join(URLS)).ok()?);
+        let (saved, mut urls) = (saved.unwrap_or_default(), NodeUrls::default());
+        for (address, url) in
+            String::from_utf8_lossy(&saved).lines().filter_map(|it| it.split_once(' '))
+        {
+            urls.add(address, url);
+        }
+        urls
+    }
+
+    /// A folder that cannot be written leaves the next start with the ticket's URLs.
+    pub(crate) fn remember_urls(&self, urls: &NodeUrls) {
+        if let Some(dir) = &self.0.dir {
+            let lines = urls.iter().flat_map(|(address, url)| [address, " ", url, "\n"]);
+            files::write_atomically(dir.join(URLS), String::from_iter(lines)).ok();
         }
     }
 

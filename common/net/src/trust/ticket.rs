@@ -3,24 +3,32 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use foreshore_model::cluster::NodeUrls;
 use foreshore_model::{Error, Result};
 
 use super::Authority;
 use super::certificate::{self, Fingerprint};
+use crate::websocket::{WebSocketUrl, flatten, group};
 
 /// Names the layout, and keeps a ticket from starting with a dash.
 const MARK: &str = "fst1";
 const SECRET: usize = 20;
 const CHECKSUM: usize = 4;
+/// Ends the line of a URL.
+const URL_PORT: &str = ":1";
 
 /// An invitation to a cluster: where it is, how to recognise it, and a secret to show it.
 ///
 /// As text it is `fst1` and then, in URL-safe base64: the authority's fingerprint, the secret, the
 /// addresses with a newline after each, and a checksum. `Display` shows all of it; `Debug` hides
 /// the secret.
+///
+/// A core's URLs follow its address. Each is written as a `HOST:PORT` whose host cannot be resolved,
+/// with bars for its colons, so a reader that knows nothing of URLs passes over it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Ticket {
     pub addresses: Vec<String>,
+    pub urls: NodeUrls,
     pub(super) authority: Fingerprint,
     secret: [u8; SECRET],
 }
@@ -28,7 +36,8 @@ pub struct Ticket {
 impl Ticket {
     /// A ticket with a new random secret.
     pub fn new(addresses: Vec<String>, authority: &Authority) -> Self {
-        Self { addresses, authority: authority.fingerprint, secret: rand::random() }
+        let urls = NodeUrls::default();
+        Self { addresses, urls, authority: authority.fingerprint, secret: rand::random() }
     }
 
     /// The fingerprint of the cluster's authority, in hex.
@@ -48,10 +57,20 @@ impl Ticket {
         }
         let (authority, rest) = body.split_first_chunk()?;
         let (secret, addresses) = rest.split_first_chunk()?;
-        let addresses =
-            str::from_utf8(addresses).ok()?.split_terminator('\n').map(String::from).collect();
-        Some(Self { addresses, authority: *authority, secret: *secret })
+        let lines = str::from_utf8(addresses).ok()?.split_terminator('\n');
+        let (addresses, urls) = group(lines.map(read_line));
+        Some(Self { addresses, urls, authority: *authority, secret: *secret })
     }
+}
+
+fn url_line(url: &str) -> String {
+    url.replace(':', "|") + URL_PORT
+}
+
+fn read_line(line: &str) -> String {
+    let url = line.strip_suffix(URL_PORT).filter(|it| it.contains("|//"));
+    let url = url.map(|it| it.replace('|', ":")).filter(|it| it.parse::<WebSocketUrl>().is_ok());
+    url.unwrap_or_else(|| line.into())
 }
 
 /// What is stored in place of a ticket's secret, in hex.
@@ -62,7 +81,7 @@ pub fn secret_hash(secret: &[u8]) -> String {
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut bytes = [self.authority.as_slice(), &self.secret].concat();
-        for address in &self.addresses {
+        for address in flatten(&self.addresses, &self.urls, url_line) {
             bytes.extend(address.bytes().chain(*b"\n"));
         }
         let sum = blake3::hash(&bytes);

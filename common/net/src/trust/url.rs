@@ -3,10 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
+use foreshore_model::cluster::NodeUrls;
 use foreshore_model::{Error, Result};
 
 use super::certificate::{self, Fingerprint};
 use crate::dial::check_addresses;
+use crate::websocket::{flatten, group};
 
 const SCHEME: &str = "foreshore://";
 
@@ -14,24 +16,26 @@ const SCHEME: &str = "foreshore://";
 /// it.
 ///
 /// As text it is `foreshore://HOST:PORT,HOST:PORT/FINGERPRINT`. The fingerprint is that of the
-/// cluster's authority, in hex. Trust comes from it alone, so the addresses may be edited.
+/// cluster's authority, in hex. Trust comes from it alone, so the addresses may be edited. Each may
+/// be followed by its node's WebSocket URLs, and the list may also hold nothing but URLs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterUrl {
     pub addresses: Vec<String>,
+    pub urls: NodeUrls,
     pub(crate) authority: Fingerprint,
 }
 
 impl ClusterUrl {
     /// `authority` is a fingerprint in hex.
-    pub fn new(addresses: Vec<String>, authority: &str) -> Result<Self> {
-        check_addresses(&addresses)?;
+    pub fn new(addresses: Vec<String>, urls: NodeUrls, authority: &str) -> Result<Self> {
         let authority = blake3::Hash::from_hex(authority).map_err(|_| {
             Error::invalid(
                 "the cluster's URL must end with a fingerprint of 64 hex digits; copy the whole \
                  of it again",
             )
         })?;
-        Ok(Self { addresses, authority: authority.into() })
+        check_addresses(&addresses)?;
+        Ok(Self { addresses, urls, authority: authority.into() })
     }
 
     /// The fingerprint of the cluster's authority, in hex.
@@ -42,7 +46,8 @@ impl ClusterUrl {
 
 impl fmt::Display for ClusterUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{SCHEME}{}/{}", self.addresses.join(","), self.authority())
+        let list = flatten(&self.addresses, &self.urls, str::to_owned);
+        write!(f, "{SCHEME}{}/{}", list.join(","), self.authority())
     }
 }
 
@@ -58,8 +63,9 @@ impl FromStr for ClusterUrl {
                  cluster url`"
             )));
         };
-        let (addresses, authority) = rest.split_once('/').unwrap_or((rest, ""));
-        Self::new(addresses.split(',').map(String::from).collect(), authority.trim_end_matches('/'))
+        let (list, authority) = rest.trim_end_matches('/').rsplit_once('/').unwrap_or((rest, ""));
+        let (addresses, urls) = group(list.split(',').map(String::from));
+        Self::new(addresses, urls, authority)
     }
 }
 
@@ -73,6 +79,16 @@ mod tests {
         let url: ClusterUrl = format!("\u{feff} {text}/\r\n").parse().unwrap();
         assert_eq!(url.addresses, ["db.example:7400", "[::1]:7401"]);
         assert_eq!((url.authority(), url.to_string()), ("0f".repeat(32), text));
+    }
+
+    #[test]
+    fn websocket_urls_belong_to_the_address_before_them() {
+        let text =
+            format!("foreshore://wss://all,a:1,wss://a/db,ws://a:80,b:1/{}", "0f".repeat(32));
+        let url: ClusterUrl = text.parse().unwrap();
+        assert_eq!(url.addresses, ["wss://all", "a:1", "b:1"]);
+        assert_eq!(Vec::from_iter(url.urls.of("a:1")), ["wss://a/db", "ws://a:80"]);
+        assert_eq!((url.urls.of("b:1").count(), url.to_string()), (0, text));
     }
 
     #[test]
