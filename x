@@ -255,7 +255,9 @@ lint)
     cargo fmt --manifest-path tests/bench/embedder/Cargo.toml --check
     cargo clippy --workspace --locked --all-targets -- -D warnings
     # What a browser will run must not come to need an operating system.
-    cargo check --locked --target wasm32-unknown-unknown -p foreshore-protocol -p foreshore-edge-replica -p foreshore-text
+    use_wasm_clang
+    CLIPPY_CONF_DIR=$PWD/common/runtime/browser-lints cargo clippy --locked --target wasm32-unknown-unknown \
+        -p foreshore --no-default-features --features edge,text -- -D warnings
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi

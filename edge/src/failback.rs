@@ -15,8 +15,8 @@ use foreshore_model::feed::{CopyPlan, Follow};
 use foreshore_model::{Error, Result, Rows, Scopes, Status};
 use foreshore_net::Session;
 use foreshore_protocol::{Request, TypedRequest, requests};
+use foreshore_runtime::time::{Instant, sleep};
 use foreshore_server::Node;
-use tokio::time::{Instant, sleep};
 
 use crate::node::EdgeNode;
 

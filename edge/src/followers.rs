@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use foreshore_model::feed::Quiet;
 use foreshore_model::last_seen::LEVEL_LAG;
 use foreshore_model::{FeedReport, Report};
-use tokio::time::Instant;
+use foreshore_runtime::time::Instant;
 
 pub(crate) struct Followers {
     started: Instant,

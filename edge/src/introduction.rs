@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use tokio::time::sleep;
+use foreshore_runtime::time::sleep;
 
 use crate::node::EdgeNode;
 

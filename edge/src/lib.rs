@@ -1,6 +1,6 @@
 //! The Foreshore edge: a live copy of some scopes, which reads and takes writes with the network down.
 //!
-//! The replication logic is the state machine in `foreshore-edge-replica`. This crate is its native
+//! The replication logic is the state machine in `foreshore-edge-replica`. This crate is its
 //! driver: it supplies redb files, a clock, threads and a QUIC connection, and serves requests.
 //!
 //! ```text
@@ -12,8 +12,10 @@
 //!
 //! One thread, the writer, owns the replica and publishes an immutable view after each sync.
 //! Everything else reads views. The edge has its own threads, so its host needs no async runtime.
+//! In a browser they are all tasks on the worker's one thread.
 
 mod clock;
+#[cfg_attr(target_arch = "wasm32", path = "no_enrolment.rs")]
 mod enrolment;
 mod failback;
 mod followed_scopes;
@@ -31,6 +33,7 @@ mod platform;
 mod prompts;
 mod reports;
 mod served;
+#[cfg(not(target_arch = "wasm32"))]
 mod serving;
 mod state_file;
 mod storage;
@@ -48,19 +51,19 @@ use std::time::Duration;
 use foreshore_model::{
     Error, Event, Found, Item, Page, Query, Result, Role, Search, Timestamp, Watch,
 };
-use foreshore_net::{SignOut, UserFolder, spawn};
+use foreshore_net::{SignOut, UserFolder};
 use foreshore_protocol::{Context, Reply, Request};
+use foreshore_runtime::task::AbortOnDropHandle;
+use foreshore_runtime::time::Instant;
+use foreshore_runtime::{Handle, Runtime, new_runtime, on_a_thread, processors, spawn};
 use foreshore_server::{
-    DynService, Identity, Lane, Node, Pages, Server, Service, Updates, get_for_host, page_for_host,
+    Identity, Lane, Node, Pages, Server, Service, Updates, get_for_host, page_for_host,
     run_dispatcher, run_indexer, stopping,
 };
 use foreshore_storage::Folder;
 use futures::future::{BoxFuture, FutureExt};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use tokio::runtime::{Handle, Runtime};
-use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 pub use self::local::LocalView;
 use self::node::EdgeNode;
@@ -104,11 +107,8 @@ impl Threads {
     fn start(options: &EdgeOptions) -> Result<Self> {
         // The writer, flushes, scans and searches have threads of their own. With no processor to
         // spare, more workers would only wake each other.
-        let processors = foreshore_server::processors();
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        builder.worker_threads(options.listen.map_or(1, |_| processors.div_ceil(2)));
-        let runtime = builder.thread_name("foreshore-edge").enable_all().build();
-        let runtime = runtime.map_err(|cause| {
+        let workers = options.listen.map_or(1, |_| processors().div_ceil(2));
+        let runtime = new_runtime("foreshore-edge", workers).map_err(|cause| {
             Error::internal(format!("cannot start the edge's threads: {cause}"))
         })?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Mutex::new(Some(runtime)) })
@@ -146,12 +146,17 @@ fn poll_on<T: Send + 'static>(
     polled.boxed()
 }
 
+/// The work is boxed, so that starting a thread is compiled once.
+async fn wipe_on_a_thread(work: Box<dyn FnOnce() -> Result<()> + Send>) -> Result<()> {
+    on_a_thread("wipe", work).await
+}
+
 /// Runs [`EdgeOptions::release_memory`] each time that the feed has caught up.
 async fn release_memory(node: Arc<EdgeNode>, release: Option<fn()>) -> Option<()> {
     let (release, mut status) = (release?, node.writer.status.clone());
     loop {
         status.wait_for(|status| status.is_live).await.ok()?;
-        tokio::time::sleep(RELEASE_DELAY).await;
+        foreshore_runtime::time::sleep(RELEASE_DELAY).await;
         release();
         node.writer.call_soon(release);
         status.wait_for(|status| !status.is_live).await.ok()?;
@@ -213,7 +218,8 @@ impl Edge {
     }
 
     /// For serving another protocol, if the edge serves at all.
-    pub fn service(&self) -> Option<Arc<dyn DynService>> {
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn service(&self) -> Option<Arc<dyn foreshore_server::DynService>> {
         self.server.as_ref().map(Server::service)
     }
 
@@ -334,7 +340,7 @@ impl Edge {
 
     /// Sleeps by the edge's own timers.
     pub async fn pause(&self, duration: Duration) {
-        let sleeping = async move { tokio::time::sleep(duration).await };
+        let sleeping = async move { foreshore_runtime::time::sleep(duration).await };
         run_on(&self.threads.handle, sleeping.map(Ok)).await.ok();
     }
 
@@ -373,7 +379,7 @@ impl Edge {
                 return Ok(());
             }
             let runtime = self.threads.runtime.lock().take();
-            user::on_a_thread(Box::new(move || {
+            wipe_on_a_thread(Box::new(move || {
                 // This waits for blocking tasks, which could make files again.
                 drop(runtime);
                 UserFolder::wipe(&folder)
@@ -385,7 +391,7 @@ impl Edge {
     /// Wipes the user's edge in `dir`, which must not be running.
     pub fn wipe(dir: &Path, force: bool) -> BoxFuture<'static, Result<()>> {
         let dir = dir.to_owned();
-        Box::pin(user::on_a_thread(Box::new(move || user::wipe_stopped(&dir, force))))
+        Box::pin(wipe_on_a_thread(Box::new(move || user::wipe_stopped(&dir, force))))
     }
 
     /// Stops serving and following, closes the files and releases the folder.

@@ -28,6 +28,7 @@ use foreshore_net::{Client, Listener, Peer, Principal, Roaming, Session, UserFol
 use foreshore_protocol::{
     Context, Enrol, Enrolled, Reply, Request, SERVED_MEMBERS, TypedRequest, requests,
 };
+use foreshore_runtime::time::{Instant, timeout, timeout_at};
 use foreshore_server::{
     CallLimiter, Dispatcher, Need, Node, Presence, RequestContext, blocking, forward,
     wait_for_position,
@@ -37,7 +38,6 @@ use foreshore_storage::Folder;
 use futures::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::clock::Clock;
 use crate::enrolment::enrolled_profile;

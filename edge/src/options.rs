@@ -11,6 +11,10 @@ use foreshore_net::{Listener, Profile, SignIn};
 use foreshore_server::Server;
 use foreshore_storage::Folder;
 
+/// A browser's defaults are smaller. WebAssembly never gives memory back, phones end a tab that takes
+/// much, and the log there serves no other edge.
+const IS_BROWSER: bool = cfg!(target_arch = "wasm32");
+
 /// How an edge runs. Any of it can change at a restart.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -71,10 +75,10 @@ impl EdgeOptions {
             urls: Vec::new(),
             serve: Vec::new(),
             clients_on_demand: false,
-            log_bytes: 128 << 20,
+            log_bytes: if IS_BROWSER { 8 << 20 } else { 128 << 20 },
             log_age: Duration::from_hours(7 * 24),
-            memory_budget: 512 << 20,
-            outbox_bytes: 128 << 20,
+            memory_budget: if IS_BROWSER { 128 << 20 } else { 512 << 20 },
+            outbox_bytes: if IS_BROWSER { 32 << 20 } else { 128 << 20 },
             release_memory: None,
         }
     }
@@ -114,11 +118,13 @@ impl EdgeOptions {
         Memory { rows: 6 * sixteenth, pages: 2 * sixteenth, overlay: sixteenth }
     }
 
+    #[cfg(not(target_arch = "wasm32"))]
     pub(crate) fn bytes_in_flight(&self) -> u64 {
         self.memory_budget / 4
     }
 
     /// Only a sixteenth is kept free for this, since most edges have few connections.
+    #[cfg(not(target_arch = "wasm32"))]
     pub(crate) fn connection_bytes(&self) -> u64 {
         self.memory_budget / 16 * 7
     }

@@ -19,12 +19,12 @@ use foreshore_model::Error;
 use foreshore_model::feed::{Prompt, Quiet};
 use foreshore_net::{ReportSchedule, Session};
 use foreshore_protocol::Request;
+use foreshore_runtime::time::{Instant, sleep_until};
 use foreshore_server::Need;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until};
 
 /// The least time between two prompts for a heartbeat.
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);

@@ -10,8 +10,8 @@ use foreshore_model::feed::Quiet;
 use foreshore_model::last_seen::LEVEL_LAG;
 use foreshore_model::{Error, ErrorKind, Position, Report, Result, Status, Timestamp};
 use foreshore_protocol::{Context, Reply, Request};
+use foreshore_runtime::time::{Instant, sleep_until};
 use foreshore_server::Node;
-use tokio::time::{Instant, sleep_until};
 
 use crate::node::{EdgeNode, HEARTBEAT_TIMEOUT};
 

@@ -14,11 +14,11 @@ use foreshore_edge_replica::{Served, pack, unpack};
 use foreshore_model::Result;
 use foreshore_model::feed::{MemberClass, Members};
 use foreshore_net::Peer;
+use foreshore_runtime::time::sleep;
 use foreshore_server::blocking;
 use foreshore_state::Catalog;
 use foreshore_storage::{read_if_there, write_atomically};
 use tokio::sync::watch;
-use tokio::time::sleep;
 
 use crate::options::EdgeOptions;
 

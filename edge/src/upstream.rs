@@ -17,9 +17,9 @@ use foreshore_model::units::format_size;
 use foreshore_model::{Error, ErrorKind, Result, Role, Rows, Timestamp};
 use foreshore_net::{Backoff, Session, Subscription};
 use foreshore_protocol::{Context, ROW_FILTERS, Reply, Request, SERVED_MEMBERS, Work};
+use foreshore_runtime::time::{Instant, sleep, timeout};
 use foreshore_server::{Need, Node};
 use foreshore_storage::free_bytes;
-use tokio::time::{Instant, sleep, timeout};
 
 use crate::failback::{self, Failback, STALE_AFTER};
 use crate::node::{EdgeNode, LinkStatus};

@@ -13,11 +13,10 @@ use foreshore_model::catalog::Member;
 use foreshore_model::user::SignedIn;
 use foreshore_model::{Error, Grant, Result, Role};
 use foreshore_net::{Client, Profile, SignIn, SignOut, User, UserFolder};
+use foreshore_runtime::time::timeout;
 use foreshore_server::Node;
 use foreshore_storage::Folder;
 use foreshore_storage::folder::{belongs_to_node, belongs_to_user};
-use tokio::sync::oneshot;
-use tokio::time::timeout;
 
 use crate::node::EdgeNode;
 use crate::options::EdgeOptions;
@@ -163,13 +162,4 @@ pub(crate) fn wipe_stopped(dir: &Path, force: bool) -> Result<()> {
         check_can_sign_out(SignOut::default(), &status, &options.dir)?;
     }
     UserFolder::wipe(&folder)
-}
-
-/// Runs `work` to its end, apart from any runtime.
-pub(crate) async fn on_a_thread(work: Box<dyn FnOnce() -> Result<()> + Send>) -> Result<()> {
-    let (done, outcome) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("foreshore-wipe".into());
-    let started = thread.spawn(move || drop(done.send(work())));
-    started.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?;
-    outcome.await.unwrap_or_else(|_| Err(Error::internal("the wipe failed on a bug")))
 }

@@ -6,11 +6,14 @@
 //! The queue is bounded in bytes, separately for the feed and for writes, so neither can starve the
 //! other.
 
+#[cfg_attr(not(target_arch = "wasm32"), path = "writer/thread.rs")]
+#[cfg_attr(target_arch = "wasm32", path = "writer/event_loop.rs")]
+mod driver;
+
 use std::collections::HashMap;
-use std::mem;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
+use std::{iter, mem};
 
 use foreshore_edge_replica::{
     CallToQueue, Config, Decision, EdgeReplica, OutboxBatch, OutboxSender, Output, SyncStatus,
@@ -39,7 +42,7 @@ type Reply = Box<dyn FnOnce() + Send>;
 type Task = Option<Box<dyn FnOnce(&mut Writer) -> Result<()> + Send>>;
 
 pub struct WriterHandle {
-    tasks: mpsc::Sender<Task>,
+    tasks: driver::Sender<Task>,
     feed_quota: Arc<Semaphore>,
     write_quota: Arc<Semaphore>,
     pub clock: Arc<Clock>,
@@ -52,7 +55,7 @@ pub struct WriterHandle {
 
 /// The receiving end of the queue. A thread runs it, or the simulation steps it.
 pub struct WriterLoop {
-    queue: mpsc::Receiver<Task>,
+    queue: driver::Receiver<Task>,
     writer: Writer,
     report: watch::Sender<Option<Result<()>>>,
 }
@@ -158,7 +161,7 @@ impl WriterHandle {
     /// Blocks while the files are opened. Tasks wait until the loop is run or stepped.
     pub fn open(options: &EdgeOptions, platform: Arc<dyn Platform>) -> Result<(Self, WriterLoop)> {
         let writer = Writer::open(options, platform)?;
-        let ((tasks, queue), (report, outcome)) = (mpsc::channel(), watch::channel(None));
+        let ((tasks, queue), (report, outcome)) = (driver::channel(), watch::channel(None));
         let [feed_quota, write_quota] =
             [QUEUE_BYTES; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
         let handle = Self {
@@ -175,18 +178,10 @@ impl WriterHandle {
         Ok((handle, WriterLoop { queue, writer, report }))
     }
 
-    /// Opens the files, and gives the writer a thread. `held` is dropped once they are closed again.
+    /// Opens the files, and starts the writer. `held` is dropped once they are closed again.
     pub(crate) fn start(options: &EdgeOptions, held: impl Send + 'static) -> Result<Self> {
-        let (handle, mut writer_loop) = Self::open(options, Arc::new(Native))?;
-        let thread = std::thread::Builder::new().name("foreshore-writer".into()).spawn(move || {
-            let outcome = writer_loop.run();
-            let WriterLoop { queue, writer, report } = writer_loop;
-            drop((queue, writer, held));
-            report.send_replace(Some(outcome));
-        });
-        thread
-            .map_err(|cause| Error::internal(format!("cannot start the edge's writer: {cause}")))?;
-        Ok(handle)
+        let (handle, writer_loop) = Self::open(options, Arc::new(Native))?;
+        driver::start(writer_loop, held).map(|()| handle)
     }
 
     /// Queues `task` once it can take `bytes` from `quota`. They are returned after the sync.
@@ -392,18 +387,11 @@ impl WriterHandle {
 }
 
 impl WriterLoop {
-    fn run(&mut self) -> Result<()> {
-        loop {
-            let timeout = self.writer.replica.next_timeout();
-            let first = match self.queue.recv_timeout(timeout.unwrap_or(Duration::MAX)) {
-                Ok(task) => Some(task),
-                Err(RecvTimeoutError::Timeout) => None,
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            };
-            if !self.step_from(first)? {
-                return Ok(());
-            }
-        }
+    /// Closes the files, drops `held`, and only then says that the writer has stopped.
+    fn close(self, held: impl Sized, outcome: Result<()>) {
+        let Self { queue, writer, report } = self;
+        drop((queue, writer, held));
+        report.send_replace(Some(outcome));
     }
 
     /// Runs the waiting tasks and syncs once. Returns false if the writer has been asked to stop.
@@ -412,7 +400,7 @@ impl WriterLoop {
     }
 
     fn step_from(&mut self, first: Option<Task>) -> Result<bool> {
-        for task in first.into_iter().chain(self.queue.try_iter()) {
+        for task in first.into_iter().chain(iter::from_fn(|| self.queue.try_recv().ok())) {
             let Some(task) = task else { return self.writer.sync().map(|()| false) };
             self.writer.run(task)?;
         }

@@ -1,5 +1,6 @@
 //! tokio, threads and the operating system's clocks.
 
+pub use std::process::id as process_id;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -20,10 +21,11 @@ pub mod task {
 
 pub mod time {
     pub use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout, timeout_at};
+    pub use web_time::Instant as StdInstant;
 
     /// For code that knows no runtime, and reads its clock through `web_time`.
     #[inline]
-    pub fn into_std(instant: Instant) -> std::time::Instant {
+    pub fn into_std(instant: Instant) -> StdInstant {
         instant.into_std()
     }
 }

@@ -12,9 +12,9 @@ use foreshore_engine::validation::passes_quickly;
 use foreshore_engine::{is_queueable, prepare_to_queue};
 use foreshore_model::{Error, Op, Outcome, Priority, Receipt, Result, Write, limits};
 use foreshore_protocol::{Context, Reply, RequestKind};
+use foreshore_runtime::time::{Instant, sleep, timeout_at};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{Caller, Lane, Meters, Node, RequestContext};
 
@@ -95,7 +95,7 @@ impl<N: Node> Buffer<N> {
                 ops: write.ops,
                 capacity,
             }) {
-                foreshore_net::spawn(self.clone().write_out());
+                foreshore_runtime::spawn(self.clone().write_out());
             }
         }
         let buffered = |outcome| {

@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 
 use foreshore_model::catalog::Member;
 use foreshore_model::{Call, Error, Result};
+use foreshore_runtime::time::{Instant, timeout_at};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout_at};
 
 const RUNNING: usize = 32;
 /// Each well under the last, so that one spinning plugin, or one caller of it, leaves room.

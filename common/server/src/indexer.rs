@@ -6,9 +6,9 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_index::Worker;
 use foreshore_model::{Result, Scope, Scopes};
+use foreshore_runtime::task::AbortOnDropHandle;
+use foreshore_runtime::time::{sleep, timeout};
 use tokio::sync::Mutex;
-use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::dispatch::{Interest, Next};
 use crate::{Node, blocking, steps};
@@ -45,7 +45,7 @@ pub async fn run_indexer<N: Node>(node: Arc<N>) {
         for worker in workers {
             if !running.iter().any(|it| Arc::ptr_eq(&worker, &it.worker)) {
                 let (node, own, building) = (node.clone(), worker.clone(), building.clone());
-                let task = foreshore_net::spawn(async move {
+                let task = foreshore_runtime::spawn(async move {
                     tokio::join!(run_follower(&node, &own), run_builder(&node, &own, &building));
                 });
                 running.push(Running { worker, _task: AbortOnDropHandle::new(task) });

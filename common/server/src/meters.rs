@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foreshore_model::{Error, Result};
 use foreshore_protocol::{Reply, RequestKind};
+use foreshore_runtime::time::Instant;
 use parking_lot::Mutex;
 
 /// The upper bounds of the histograms' buckets.

@@ -14,12 +14,12 @@ use foreshore_model::feed::Members;
 use foreshore_model::{Call, Error, Position, ReadLevel, Result, Timestamp, Write};
 use foreshore_net::{Client, FrameReader, FrameWriter, Peer};
 use foreshore_protocol::{Context, Enrol, Enrolled, Notice, Reply, Request, Topic};
+use foreshore_runtime::task::{JoinError, JoinHandle};
+use foreshore_runtime::time::{Instant, timeout_at};
 use foreshore_state::{KeyRange, Snapshot, View};
 use futures::future::BoxFuture;
 use futures::future::join_all;
 use tokio::sync::watch;
-use tokio::task::{JoinError, JoinHandle};
-use tokio::time::{Instant, timeout_at};
 
 use crate::{Caller, Dispatcher, Lane, Presence};
 
@@ -327,7 +327,7 @@ type Output = Box<dyn Any + Send>;
 
 /// The types are erased, or the runtime's code would be compiled again for each kind of work.
 fn spawn_blocking(work: Box<dyn FnOnce() -> Output + Send>) -> JoinHandle<Output> {
-    tokio::task::spawn_blocking(work)
+    foreshore_runtime::task::spawn_blocking(work)
 }
 
 fn unfinished(stopped: JoinError) -> Error {

@@ -16,13 +16,14 @@ use foreshore_model::{
 };
 use foreshore_net::Peer;
 use foreshore_protocol::{Context, Reply, Request, Route};
+use foreshore_runtime::time::Instant;
 use foreshore_state::{View, replication};
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tokio::time::Instant;
 
 use crate::buffer::Buffer;
 use crate::caller::unknown;
+#[cfg(not(target_arch = "wasm32"))]
 use crate::feed::{FeedScheduler, OpenFeeds, SpoolDisk};
 use crate::node::boxed;
 use crate::reads::Reads;
@@ -39,7 +40,9 @@ const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Service<N: Node> {
     pub node: Arc<N>,
+    #[cfg(not(target_arch = "wasm32"))]
     pub(crate) feeds: Arc<FeedScheduler<N::Snapshot>>,
+    #[cfg(not(target_arch = "wasm32"))]
     pub(crate) open_feeds: OpenFeeds,
     pub(crate) meters: Arc<Meters>,
     pub(crate) users: Users,
@@ -51,14 +54,22 @@ impl<N: Node> Service<N> {
     /// `feed_bytes` bounds what all feeds together have sent and not had acknowledged, beyond a small
     /// allowance for each. Live queries may hold twice as much.
     pub fn new(node: Arc<N>, feed_bytes: u64) -> Arc<Self> {
-        let (dir, owner) = (node.dir().into(), node.clone());
-        let disk = SpoolDisk { dir, spare_bytes: Box::new(move || owner.spare_disk()) };
-        let feeds = FeedScheduler::new(node.dispatcher().clone(), feed_bytes, disk);
         let meters = Arc::<Meters>::default();
-        let reads = Arc::new(Reads::new(node.clone(), feed_bytes.saturating_mul(2)));
-        let buffer = Arc::new(Buffer::new(node.clone(), meters.clone()));
-        let (open_feeds, users) = (OpenFeeds::default(), Users::default());
-        Arc::new(Self { node, feeds, open_feeds, meters, users, reads, buffer })
+        Arc::new(Self {
+            #[cfg(not(target_arch = "wasm32"))]
+            feeds: {
+                let (dir, owner) = (node.dir().into(), node.clone());
+                let disk = SpoolDisk { dir, spare_bytes: Box::new(move || owner.spare_disk()) };
+                FeedScheduler::new(node.dispatcher().clone(), feed_bytes, disk)
+            },
+            #[cfg(not(target_arch = "wasm32"))]
+            open_feeds: OpenFeeds::default(),
+            reads: Arc::new(Reads::new(node.clone(), feed_bytes.saturating_mul(2))),
+            buffer: Arc::new(Buffer::new(node.clone(), meters.clone())),
+            users: Users::default(),
+            meters,
+            node,
+        })
     }
 
     /// Has [`Service::answer`] take aggregates. A program that never calls this links none of them.

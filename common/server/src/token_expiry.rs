@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::Result;
+use foreshore_runtime::time::timeout;
 use futures::stream::{self, BoxStream, StreamExt};
-use tokio::time::timeout;
 
 use crate::{Identity, Node, Service};
 

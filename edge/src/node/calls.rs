@@ -9,9 +9,9 @@ use foreshore_model::{
     Call, CallOrigin, CallResult, ErrorKind, Grant, QueuedCall, ReadLevel, RequestId, Result, Write,
 };
 use foreshore_protocol::{Reply, Request};
+use foreshore_runtime::time::timeout_at;
 use foreshore_server::{CallLimiter, Node, RequestContext};
 use foreshore_state::View;
-use tokio::time::timeout_at;
 
 use super::EdgeNode;
 use crate::storage::EdgeSnapshot;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use foreshore_engine::validation::{as_call, check_first, passes_quickly};
 use foreshore_model::{Call, Error, Grant, Write, limits};
+use foreshore_runtime::time::{Instant, timeout_at};
 use foreshore_server::{Node, RequestContext, blocking};
 use foreshore_state::Pending;
-use tokio::time::{Instant, timeout_at};
 
 use super::EdgeNode;
 

@@ -12,11 +12,11 @@ use foreshore_model::codec::Decode;
 use foreshore_model::verify::{Difference, RangeDigests, Summary, Verification};
 use foreshore_model::{Error, ErrorKind, FilteredScopes, Position, Result, Scopes, limits};
 use foreshore_protocol::{Reply, Request};
+use foreshore_runtime::time::Instant;
 use foreshore_server::digests::summarise;
 use foreshore_server::{Node, RequestContext, blocking, wait_for_position};
 use foreshore_state::keys::Scoped;
 use foreshore_state::{KeyRange, Layered, View, replication};
-use tokio::time::Instant;
 
 use super::EdgeNode;
 use crate::storage::EdgeSnapshot;

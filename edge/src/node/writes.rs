@@ -7,9 +7,9 @@ use foreshore_model::{
     Decided, Error, ErrorKind, Grant, Op, Outcome, Position, Result, Scope, Write,
 };
 use foreshore_protocol::{Reply, Request};
+use foreshore_runtime::time::{Instant, timeout_at};
 use foreshore_server::{Node, RequestContext, forward, wait_for, wait_for_position};
 use foreshore_state::{View, keys};
-use tokio::time::{Instant, timeout_at};
 
 use super::{EdgeNode, OFFLINE_TIMEOUT};
 use crate::storage::EdgeSnapshot;

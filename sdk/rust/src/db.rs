@@ -1,5 +1,6 @@
 //! The handle, and its reads and writes.
 
+#[cfg(not(target_arch = "wasm32"))]
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use foreshore_model::{
     Aggregate, Aggregated, Call, CallResult, ErrorKind, Found, Get, Item, Op, Page, Position,
     Query, ReadLevel, Receipt, RequestId, Result, Status, Timestamp, Write,
 };
-use foreshore_net::{Client, Profile, Sent};
+use foreshore_net::{Client, Sent};
 use foreshore_protocol::{
     Context, GetRef, ItemRef, ItemReply, Reply, Request, TypedRequest, requests,
 };
@@ -44,7 +45,7 @@ pub(crate) struct Shared {
     #[cfg(feature = "edge")]
     pub edge: std::sync::OnceLock<Edge>,
     #[cfg(feature = "edge")]
-    pub standby: Mutex<Option<tokio_util::task::AbortOnDropHandle<()>>>,
+    pub standby: Mutex<Option<foreshore_runtime::task::AbortOnDropHandle<()>>>,
     /// The newest position that any reply has shown.
     seen: Mutex<Option<Position>>,
     sessions: Sessions,
@@ -80,11 +81,13 @@ impl Db {
 
     /// Connects as the member that `dir` holds: a profile from [`Db::login`], or a running node's
     /// data folder. It needs a tokio runtime.
+    #[cfg(not(target_arch = "wasm32"))]
     pub async fn connect(dir: impl AsRef<Path>) -> Result<Self> {
         Self::connect_within(dir, DEFAULT_TIMEOUT).await
     }
 
     /// As [`Db::connect`], with a timeout for connecting and for each request.
+    #[cfg(not(target_arch = "wasm32"))]
     pub async fn connect_within(dir: impl AsRef<Path>, timeout: Duration) -> Result<Self> {
         let client = Client::for_folder(dir)?;
         client.connect(timeout).await?;
@@ -93,10 +96,12 @@ impl Db {
 
     /// Redeems a ticket into the profile folder `dir`, and connects. With `address`, the profile
     /// talks to that node, such as a nearby edge, in place of the core that the ticket names.
+    #[cfg(not(target_arch = "wasm32"))]
     pub async fn login(ticket: &str, dir: impl AsRef<Path>, address: Option<&str>) -> Result<Self> {
         let (dir, ticket) = (dir.as_ref(), ticket.parse()?);
-        let enrol =
-            async |addresses| Profile::enrol(dir, &ticket, addresses, None, DEFAULT_TIMEOUT).await;
+        let enrol = async |addresses| {
+            foreshore_net::Profile::enrol(dir, &ticket, addresses, None, DEFAULT_TIMEOUT).await
+        };
         let addresses = Vec::from_iter(address.map(String::from));
         if let Err(error) = enrol(&addresses).await {
             // Only a core redeems tickets. Once it has, the address is merely saved.
@@ -117,7 +122,7 @@ impl Db {
 
     /// Ends the connection, or stops the embedded edge and releases its folder.
     pub async fn close(&self) {
-        #[cfg(feature = "edge")]
+        #[cfg(all(feature = "edge", not(target_arch = "wasm32")))]
         self.stop_standing_by().await;
         if let Some(remote) = &self.shared.remote {
             remote.client.close_for_good().await;
@@ -375,7 +380,7 @@ impl Db {
     /// Sleeps. A program that embeds an edge may have no tokio timers, so that uses the edge's.
     pub(crate) async fn pause(&self, duration: Duration) {
         match self.backend() {
-            Backend::Remote(_) => tokio::time::sleep(duration).await,
+            Backend::Remote(_) => foreshore_runtime::time::sleep(duration).await,
             #[cfg(feature = "edge")]
             Backend::Embedded(edge) => edge.pause(duration).await,
         }

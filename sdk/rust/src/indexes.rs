@@ -1,6 +1,6 @@
 //! Indexes of vectors, of text and of fields.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foreshore_model::admin::Admin;
 use foreshore_model::{
@@ -8,6 +8,7 @@ use foreshore_model::{
     TextIndex, VectorIndex,
 };
 use foreshore_protocol::requests;
+use foreshore_runtime::time::Instant;
 
 use crate::Db;
 

@@ -20,6 +20,7 @@
 #![warn(missing_docs)]
 
 mod administration;
+#[cfg(not(target_arch = "wasm32"))]
 pub mod blocking;
 mod cores;
 mod db;
@@ -33,7 +34,7 @@ mod remote;
 mod search;
 mod series;
 mod sessions;
-#[cfg(feature = "edge")]
+#[cfg(all(feature = "edge", not(target_arch = "wasm32")))]
 mod sharing;
 mod sign_in;
 mod sinks;

@@ -8,9 +8,9 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_model::{Error, ErrorKind, ReadLevel, RequestId, Result, Role, Timestamp};
 use foreshore_net::{Client, Peer, Sent};
 use foreshore_protocol::{self as protocol, Context, Reply, Request};
+use foreshore_runtime::time::{Instant, sleep};
 use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep};
 
 /// Jitter makes each pause up to twice as long as this says.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()

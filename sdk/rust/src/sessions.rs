@@ -1,9 +1,8 @@
 //! The ids of a handle's writes and calls, which it numbers in sessions.
 
-use std::process;
-
 use foreshore_model::session::ClientSession;
 use foreshore_model::{RequestId, Timestamp};
+use foreshore_runtime::process_id;
 use parking_lot::Mutex;
 
 /// The current session, and the process that began it.
@@ -13,7 +12,7 @@ pub(crate) struct Sessions(Mutex<(u32, ClientSession)>);
 impl Sessions {
     /// See [`ClientSession::next`].
     pub fn next(&self, now: Timestamp) -> (RequestId, u32) {
-        self.next_in(process::id(), now, rand::random)
+        self.next_in(process_id(), now, rand::random)
     }
 
     /// A fork inherits both the session and the state of the random numbers. If it gave out its

@@ -11,8 +11,8 @@ use std::time::Duration;
 use foreshore_edge::{Edge, EdgeOptions};
 use foreshore_model::{Error, ErrorKind, Result, Role};
 use foreshore_net::{Client, Ticket, User, UserFolder};
+use foreshore_runtime::task::AbortOnDropHandle;
 use tokio::time::sleep;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::Db;
 use crate::db::Shared;

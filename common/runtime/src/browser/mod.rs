@@ -26,6 +26,11 @@ pub use self::runtime::{Handle, Runtime, RuntimeId, new_runtime};
 pub use self::scheduler::until_idle;
 pub use self::suspension::{note_resumed, resumptions, steady_clock};
 
+/// A worker cannot fork, so any number will do.
+pub fn process_id() -> u32 {
+    1
+}
+
 pub fn processors() -> usize {
     1
 }
@@ -36,13 +41,4 @@ pub async fn on_a_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     Handle::root().spawn_blocking(work).await.expect("nothing stops this task")
-}
-
-/// Runs `work` once waiting requests have been served. Nothing else runs meanwhile, so keep it short.
-pub async fn in_background<T: Send + 'static>(
-    _name: &str,
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    until_idle().await;
-    work()
 }

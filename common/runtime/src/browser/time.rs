@@ -14,7 +14,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures::future::{Either, select};
-pub use web_time::Instant;
+pub use web_time::{Instant, Instant as StdInstant};
 
 use super::{host, suspension};
 
@@ -63,7 +63,7 @@ pub(super) fn on_timer() {
 
 /// For code that knows no runtime, and reads its clock through `web_time`.
 #[inline]
-pub fn into_std(instant: Instant) -> Instant {
+pub fn into_std(instant: Instant) -> StdInstant {
     instant
 }
 

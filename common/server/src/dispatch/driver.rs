@@ -127,7 +127,7 @@ impl<S: Snapshot> Dispatcher<S> {
                 self.first_subscriber.notified().await;
             } else if !is_level || views.has_changed().unwrap_or(false) {
                 // Those who were just woken are next in line on this thread.
-                tokio::task::yield_now().await;
+                foreshore_runtime::task::yield_now().await;
             } else if views.changed().await.is_err() {
                 return;
             }

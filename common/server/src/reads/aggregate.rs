@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use foreshore_model::{Aggregate, Aggregated, Error, Result, limits};
+use foreshore_runtime::time::{Instant, timeout_at};
 use foreshore_state::{Aggregation, Reader, View};
-use tokio::time::{Instant, timeout_at};
 
 use super::{Reads, lookup_deadline};
 use crate::{Node, RequestContext};

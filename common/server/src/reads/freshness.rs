@@ -6,8 +6,8 @@ use std::time::Duration;
 use foreshore_model::{Error, Get, Grant, Position, Query, ReadLevel, Result, Scope, Timestamp};
 use foreshore_protocol::Context;
 
+use foreshore_runtime::time::Instant;
 use foreshore_state::{Snapshot, Table, View, keys};
-use tokio::time::Instant;
 
 use crate::{Need, Node, RequestContext, wait_for};
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Filter, LiveUpdate, Query, Restriction, Result, Scope, limits};
 use foreshore_protocol::Request;
+use foreshore_runtime::time::{Instant, timeout};
 use foreshore_state::{LiveQuery, View};
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt};
-use tokio::time::{Instant, timeout};
 
 use super::Reads;
 use super::freshness::{Subject, after_pending_writes, fresh_view, upstream_error};
@@ -165,7 +165,7 @@ impl<N: Node> Driver<N> {
             if !update.changes.is_empty() {
                 return Ok(Some((update, (driver, query))));
             }
-            tokio::task::yield_now().await;
+            foreshore_runtime::task::yield_now().await;
         }
     }
 

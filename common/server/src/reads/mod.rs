@@ -21,9 +21,9 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Get, Grant, Query, Result, Scope, limits};
 use foreshore_protocol::{ChunkId, ItemReply, Reply, Request};
+use foreshore_runtime::time::{Instant, StdInstant, into_std, timeout_at};
 use foreshore_state::{Reader, Snapshot, View, keys};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout_at};
 
 use self::freshness::{Subject, after_pending_writes, fresh_view, knows_namespace, upstream_error};
 use self::get::get_item;
@@ -177,9 +177,9 @@ impl<N: Node> Reads<N> {
 }
 
 /// For a slice that starts now. It leaves the request the time to scan instead.
-fn lookup_deadline(request: Instant) -> std::time::Instant {
+fn lookup_deadline(request: Instant) -> StdInstant {
     let now = Instant::now();
-    (now + LOOKUP_TIME.min(request.saturating_duration_since(now) / 2)).into_std()
+    into_std(now + LOOKUP_TIME.min(request.saturating_duration_since(now) / 2))
 }
 
 fn not_a_single_read() -> Error {

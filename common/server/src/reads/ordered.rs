@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use foreshore_model::{Error, Page, Query, Result, limits};
 use foreshore_protocol::Context;
+use foreshore_runtime::time::Instant;
 use foreshore_state::{OrderedScan, View};
-use tokio::time::Instant;
 
 use super::Reads;
 use super::freshness::{Freshness, required};

@@ -3,7 +3,7 @@
 use foreshore_index::SearchRun;
 use foreshore_model::{Error, Result, Search, limits};
 use foreshore_protocol::{Reply, Request};
-use tokio::time::timeout_at;
+use foreshore_runtime::time::{into_std, timeout_at};
 
 use super::Reads;
 use super::freshness::fresh_view;
@@ -33,7 +33,7 @@ impl<N: Node> Reads<N> {
             return self.read_upstream(Request::Search(search), Some(&scope), cx).await;
         }
         blocking(move || {
-            let (_permit, deadline) = (permit, Some(cx.deadline.into_std()));
+            let (_permit, deadline) = (permit, Some(into_std(cx.deadline)));
             let found = SearchRun::new(&view, &search, &cx.caller.member.grant, now, deadline)?
                 .run(&indexes, &published, &cx.caller.member, CONTENT_BYTES)?;
             let bytes: usize = found.hits.iter().flatten().map(|hit| hit.item.weight()).sum();

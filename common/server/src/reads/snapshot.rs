@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use foreshore_model::{Page, Query, Result};
 use foreshore_protocol::Request;
+use foreshore_runtime::time::{Instant, sleep_until};
 use foreshore_state::{Lease, PinnedQuery};
 use futures::stream::{self, BoxStream, StreamExt};
-use tokio::time::{Instant, interval_at};
 
 use super::freshness::{Subject, after_pending_writes, fresh_view, upstream_error};
 use super::{Reads, lookup_deadline};
@@ -80,10 +80,11 @@ impl<N: Node> Reads<N> {
 /// polls the query of a reader that has stopped.
 pub(super) fn run_down<S: Send + Sync + 'static>(lease: Lease<S>) {
     const TICK: Duration = Duration::from_secs(1);
-    foreshore_net::spawn(async move {
-        let mut ticks = interval_at(Instant::now() + TICK, TICK);
+    foreshore_runtime::spawn(async move {
+        let mut tick = Instant::now();
         loop {
-            ticks.tick().await;
+            tick += TICK;
+            sleep_until(tick).await;
             if !lease.elapse(TICK) {
                 break;
             }

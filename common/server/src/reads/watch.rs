@@ -7,9 +7,9 @@ use foreshore_engine::Watcher;
 use foreshore_model::{Event, Position, ReadLevel, Result, Start, Watch};
 use foreshore_net::Subscription;
 use foreshore_protocol::{Reply, Request};
+use foreshore_runtime::time::{Instant, sleep_until};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep_until};
 
 use super::Reads;
 use super::freshness::{Subject, fresh_view, upstream_error};
@@ -146,7 +146,7 @@ impl<N: Node> WatchStream<N> {
                 Some(events) if !events.is_empty() => events,
                 _ if is_untold && Instant::now() >= progress_due => vec![Event::Progress(position)],
                 Some(_) => {
-                    tokio::task::yield_now().await;
+                    foreshore_runtime::task::yield_now().await;
                     continue;
                 }
                 None if local.watch.is_finished() => break,

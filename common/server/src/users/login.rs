@@ -11,10 +11,10 @@ use foreshore_model::catalog::Member;
 use foreshore_model::feed::MemberClass;
 use foreshore_model::user::{Issuer, User};
 use foreshore_model::{Error, Result, Role, Timestamp};
+use foreshore_runtime::time::timeout;
 use foreshore_state::Catalog;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use super::jwt::{Verified, expired};
 

@@ -23,10 +23,10 @@ use foreshore_model::catalog::Member;
 use foreshore_model::user::{Jwt, SignedIn};
 use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
 use foreshore_protocol::{Context, Request, SignIn, TypedRequest, requests};
+use foreshore_runtime::time::{Instant, timeout_at};
 use foreshore_state::View;
 use futures::stream::{self, BoxStream, StreamExt};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout_at};
 
 use self::cache::LoginCache;
 use self::jwt::Refusal;

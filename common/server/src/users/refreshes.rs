@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::{Error, Position, Result};
+use foreshore_runtime::time::Instant;
 use foreshore_state::Catalog;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 type Shared = Arc<tokio::sync::Mutex<Attempts>>;
 
