@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use foreshore_model::Error;
-use tokio::time::{Sleep, sleep};
+use foreshore_runtime::time::{Sleep, sleep};
 
 /// Jitter makes each pause up to twice as long as this says.
 const AFTER_OUTAGE: ExponentialBuilder = ExponentialBuilder::new()

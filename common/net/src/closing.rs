@@ -52,12 +52,12 @@ pub(crate) async fn close_and_flush(connection: &Connection) {
     let sent = || connection.stats().udp_tx.datagrams;
     let before = sent();
     close(connection);
-    tokio::task::yield_now().await;
+    foreshore_runtime::task::yield_now().await;
     for _ in 0..20 {
         if sent() > before {
             return;
         }
-        tokio::time::sleep(Duration::from_millis(1)).await;
+        foreshore_runtime::time::sleep(Duration::from_millis(1)).await;
     }
 }
 

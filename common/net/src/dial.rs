@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Result};
 use foreshore_protocol::{Greeting, Hello};
+use foreshore_runtime::time::{sleep, timeout};
 use foreshore_storage::folder;
 use futures::StreamExt;
 use futures::future::BoxFuture;
@@ -21,7 +22,6 @@ use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use quinn::{ClientConfig, Connecting, Connection, Endpoint, EndpointConfig};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
 
 use crate::fallbacks::{Fallbacks, both_failed};
 use crate::frame::{FrameReader, FrameWriter};
@@ -68,7 +68,8 @@ pub(crate) fn check_addresses(addresses: &[String]) -> Result<()> {
 }
 
 pub(crate) fn no_answer(addresses: &[String]) -> Error {
-    if !addresses.is_empty() && addresses.iter().all(|address| is_url(address)) {
+    let is_without_udp = |address: &String| cfg!(target_arch = "wasm32") || is_url(address);
+    if !addresses.is_empty() && addresses.iter().all(is_without_udp) {
         return Error::unavailable(format!("no answer from {}", addresses.join(" or ")));
     }
     Error::unavailable(format!(
@@ -146,6 +147,7 @@ impl Dialler {
     }
 
     /// Completes a TLS handshake with whoever answers at `address`, or at the URLs that stand in for it.
+    #[cfg(not(target_arch = "wasm32"))]
     pub async fn reach(&self, address: &str) -> Result<Reached> {
         if is_url(address) {
             return self.over_websocket(address, None).await;
@@ -163,6 +165,19 @@ impl Dialler {
         }
         // Behind a proxy, this machine may be unable even to resolve the name.
         self.over_any(&urls, None).await.map_err(|failure| both_failed(&cannot_send, failure))
+    }
+
+    /// A browser has only the URLs.
+    #[cfg(target_arch = "wasm32")]
+    pub async fn reach(&self, address: &str) -> Result<Reached> {
+        let urls = if is_url(address) { vec![address.into()] } else { self.fallbacks.of(address) };
+        if urls.is_empty() {
+            return Err(Error::unavailable(format!(
+                "a browser cannot use UDP, and knows no WebSocket URL for {address}; start that \
+                 node with `--http`, and take the cluster's URL from `foreshore cluster url` again"
+            )));
+        }
+        self.over_any(&urls, None).await
     }
 
     /// Tries `urls` until one leads to a node. No failure is final, since UDP may yet answer.
@@ -215,6 +230,7 @@ impl Dialler {
     }
 
     /// The node's answer, or an error if nothing can be sent to it. `redial` cuts a pause short.
+    #[cfg(not(target_arch = "wasm32"))]
     async fn over_udp(&self, address: &str, redial: &Notify) -> Result<Result<Connection>> {
         let sockets = self.sockets.clone().unwrap_or_default();
         let mut handshakes = FuturesUnordered::new();
@@ -290,6 +306,7 @@ async fn after<T>(pause: Duration, work: impl Future<Output = T>) -> T {
     work.await
 }
 
+#[cfg(not(target_arch = "wasm32"))]
 pub(crate) async fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     match tokio::net::lookup_host(address).await {
         Ok(found) => Ok(found.collect()),
@@ -302,6 +319,7 @@ pub(crate) async fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
 #[derive(Clone, Debug, Default)]
 pub struct Sockets(Arc<Mutex<HashMap<IpAddr, Endpoint>>>);
 
+#[cfg(not(target_arch = "wasm32"))]
 impl Sockets {
     fn connect(&self, mut remote: SocketAddr, config: &ClientConfig) -> Result<Connecting> {
         if remote.ip().is_unspecified() {

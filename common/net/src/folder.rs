@@ -1,13 +1,11 @@
 //! Opening a node's folder for the member that it holds, and listening on its behalf.
 
-use std::net::SocketAddr;
 use std::path::Path;
 
 use foreshore_model::{Result, Role};
 use foreshore_storage::Folder;
 use foreshore_storage::folder::{belongs_to_node, check_role, in_use};
 
-use crate::listener::Listener;
 use crate::trust::Profile;
 
 /// Takes `dir` for a node of `kind`, creating it if need be. A folder of another kind of member, or
@@ -18,8 +16,8 @@ pub fn lock_folder(dir: impl AsRef<Path>, kind: Role) -> Result<Folder> {
 
 /// As [`lock_folder`]. None if a node has it.
 pub fn try_lock_folder(dir: &Path, kind: Role) -> Result<Option<Folder>> {
-    // A client's folder has a profile, and no label.
-    if !belongs_to_node(dir) && Profile::exists(dir) {
+    // A client's folder has a profile, and no label. A browser has none, and need not link their reader.
+    if cfg!(not(target_arch = "wasm32")) && !belongs_to_node(dir) && Profile::exists(dir) {
         check_role(dir, Profile::load(dir)?.member().role, kind)?;
     }
     Folder::try_lock(dir, kind)
@@ -27,7 +25,14 @@ pub fn try_lock_folder(dir: &Path, kind: Role) -> Result<Option<Folder>> {
 
 /// Binds the node's socket and announces it in the folder. For port 0 it tries the port that it had
 /// last, so that the members who know that one still find it after a restart.
-pub fn listen(folder: &Folder, address: SocketAddr, profile: &Profile) -> Result<Listener> {
+#[cfg(not(target_arch = "wasm32"))]
+pub fn listen(
+    folder: &Folder,
+    address: std::net::SocketAddr,
+    profile: &Profile,
+) -> Result<crate::Listener> {
+    use crate::Listener;
+
     let last = folder.last_port().filter(|_| address.port() == 0);
     let listener = match last.map(|port| Listener::bind((address.ip(), port).into(), profile)) {
         Some(Ok(listener)) => listener,

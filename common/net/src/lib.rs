@@ -8,15 +8,23 @@
 //!
 //! Where UDP does not get through, the same QUIC packets travel over a WebSocket to the node's HTTP port.
 
+#![cfg_attr(
+    target_arch = "wasm32",
+    allow(dead_code, unused_imports, reason = "parts that remain serve only a listener or UDP")
+)]
+
 mod backoff;
 mod client;
 mod closing;
 mod congestion;
 mod dial;
+#[cfg(target_arch = "wasm32")]
+mod event_loop;
 mod fallbacks;
 mod folder;
 mod frame;
 mod ids;
+#[cfg_attr(target_arch = "wasm32", path = "no_listener.rs")]
 mod listener;
 mod liveness;
 mod reports;
@@ -29,10 +37,14 @@ pub use backoff::Backoff;
 pub use client::{Channel, Client, Principal, Roaming, Sent, Session, Subscription, renewal_delay};
 pub use closing::close_with;
 pub use dial::Sockets;
-pub use folder::{listen, lock_folder, try_lock_folder};
+#[cfg(not(target_arch = "wasm32"))]
+pub use folder::listen;
+pub use folder::{lock_folder, try_lock_folder};
 pub use foreshore_runtime::spawn;
 pub use frame::{FrameReader, FrameWriter, Frames, MAX_FRAME, decode_request};
-pub use listener::{Accepted, Arrival, Handshake, Listener};
+pub use listener::Listener;
+#[cfg(not(target_arch = "wasm32"))]
+pub use listener::{Accepted, Arrival, Handshake};
 pub use liveness::{Watchdog, WatchdogPause};
 pub use reports::ReportSchedule;
 pub use trust::{
@@ -40,7 +52,6 @@ pub use trust::{
     key_fingerprint, secret_hash,
 };
 pub use user::{SignIn, SignOut, TokenResult, User, UserFolder};
-pub use websocket::{
-    ByteStream, CONNECT_PATH, Upgraded, WebSocketUrl, accept_key, is_url, tune_for_websocket,
-    urls_at,
-};
+#[cfg(not(target_arch = "wasm32"))]
+pub use websocket::{ByteStream, Upgraded, accept_key, tune_for_websocket};
+pub use websocket::{CONNECT_PATH, WebSocketUrl, is_url, urls_at};

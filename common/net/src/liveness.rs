@@ -13,9 +13,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use foreshore_model::Error;
+use foreshore_runtime::time::sleep;
 use quinn::{Connection, ConnectionStats};
 use tokio::sync::Notify;
-use tokio::time::sleep;
 
 use crate::closing;
 use crate::transport::{self, CLIENT_WINDOW, IDLE, KEEP_ALIVE, NODE_WINDOW};
@@ -67,6 +67,25 @@ pub(crate) async fn watch_upstream(connection: Connection, quietness: Arc<Quietn
         }
     }
     closing::timed_out()
+}
+
+/// Resolves when a ping goes unanswered after the browser has slept, been frozen or changed networks.
+/// The node has often given the connection up by then, and nothing else would show that for [`IDLE`].
+#[cfg(target_arch = "wasm32")]
+pub(crate) async fn watch_resumptions(connection: Connection) -> Error {
+    let mut resumed = foreshore_runtime::resumptions();
+    while resumed.changed().await.is_ok() {
+        // What has been waiting in the browser may be old.
+        foreshore_runtime::until_idle().await;
+        let (before, _) = received_and_sent(&connection);
+        transport::ping(&connection, CLIENT_WINDOW);
+        sleep(KEEP_ALIVE + 3 * connection.rtt()).await;
+        foreshore_runtime::until_idle().await;
+        if received_and_sent(&connection).0 == before {
+            break;
+        }
+    }
+    Error::unavailable("the connection was lost while the browser was asleep or offline")
 }
 
 /// A node's side, for one connection.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use foreshore_model::Report;
 use foreshore_model::feed::Quiet;
-use tokio::time::Instant;
+use foreshore_runtime::time::Instant;
 
 /// It does no I/O, and is given its time.
 #[derive(Debug)]

@@ -1,18 +1,20 @@
 //! QUIC's settings and sockets.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::feed::Quiet;
-use quinn::udp::UdpSocketState;
+#[cfg(not(target_arch = "wasm32"))]
+use quinn::TokioRuntime as QuicRuntime;
 use quinn::{
-    AsyncUdpSocket, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, Runtime,
-    ServerConfig, TokioRuntime, TransportConfig, VarInt,
+    AsyncUdpSocket, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig,
+    TransportConfig, VarInt,
 };
 
 use crate::congestion::{Congestion, UNLIMITED};
+#[cfg(target_arch = "wasm32")]
+use crate::event_loop::EventLoop as QuicRuntime;
 use crate::websocket::MessageSocket;
 
 const MIB: u32 = 1 << 20;
@@ -135,16 +137,17 @@ pub(crate) fn ping(connection: &Connection, window: u32) {
     connection.set_receive_window(window.into());
 }
 
-pub(crate) fn socket(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {
-    let socket = UdpSocket::bind(address)?;
-    let options = UdpSocketState::new((&socket).into())?;
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) fn socket(address: std::net::SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {
+    let socket = std::net::UdpSocket::bind(address)?;
+    let options = quinn::udp::UdpSocketState::new((&socket).into())?;
     let enlarged = options
         .set_recv_buffer_size((&socket).into(), SOCKET_BUFFER)
         .and_then(|()| options.set_send_buffer_size((&socket).into(), SOCKET_BUFFER));
     if let Err(error) = enlarged {
         tracing::debug!(%error, "the UDP socket keeps its default buffers");
     }
-    TokioRuntime.wrap_udp_socket(socket)
+    quinn::Runtime::wrap_udp_socket(&QuicRuntime, socket)
 }
 
 pub(crate) fn endpoint(
@@ -171,5 +174,5 @@ fn endpoint_receiving(
     server: Option<ServerConfig>,
 ) -> io::Result<Endpoint> {
     config.max_udp_payload_size(largest_packet).map_err(io::Error::other)?;
-    Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(TokioRuntime))
+    Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(QuicRuntime))
 }

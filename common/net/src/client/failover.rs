@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use foreshore_model::{Error, Role};
 use foreshore_protocol::Notice;
+use foreshore_runtime::time::{Instant, sleep};
 use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
 
 use super::principal::Principal;
 use super::session::ConnectionHandle;

@@ -26,12 +26,12 @@ use std::time::Duration;
 use foreshore_model::cluster::NodeUrls;
 use foreshore_model::{Error, Result, Timestamp};
 use foreshore_protocol::{Context, GetRef, Reply, Request, Topic};
+use foreshore_runtime::task::AbortOnDropHandle;
+use foreshore_runtime::time::{Instant, sleep_until, timeout, timeout_at};
 use foreshore_storage::folder;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
-use tokio_util::task::AbortOnDropHandle;
 
 use failover::Failover;
 pub use failover::Roaming;
@@ -149,7 +149,7 @@ impl Shared {
         let mut link = self.link.lock();
         // The client may have been closed, and even be dialling anew, since this task last waited.
         if let Link::Dialling { outcome, task } = &*link
-            && task.abort_handle().id() == tokio::task::id()
+            && foreshore_runtime::task::is_current(task)
         {
             let session = match &result {
                 Some(Ok(session)) => Some(session.clone()),

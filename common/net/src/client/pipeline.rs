@@ -24,13 +24,13 @@ use bytes::Bytes;
 use foldhash::fast::FixedState;
 use foreshore_model::{Error, Result};
 use foreshore_protocol::ReplyFrame;
+use foreshore_runtime::task::yield_now;
+use foreshore_runtime::time::sleep;
+use foreshore_runtime::{Handle, RuntimeId};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use quinn::Connection;
-use tokio::runtime::{self, Handle};
 use tokio::sync::Notify;
-use tokio::task::yield_now;
-use tokio::time::sleep;
 
 use crate::closing;
 use crate::frame::{FrameReader, FrameWriter, format};
@@ -105,7 +105,7 @@ struct State {
     backlog: BTreeMap<u64, Vec<u8>>,
     slots: HashMap<u64, Slot, FixedState>,
     /// The runtime on which the alarm is set, if it is.
-    alarm: Option<runtime::Id>,
+    alarm: Option<RuntimeId>,
     /// The task has woken callers, and will flush whatever they add.
     is_flush_due: bool,
 }

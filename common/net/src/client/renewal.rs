@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use foreshore_model::Result;
 use foreshore_protocol::{Request, TypedRequest, requests};
+use foreshore_runtime::time::timeout;
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use super::session::{Session, WeakSession};
 use crate::user::{User, UserToken, is_refusal};

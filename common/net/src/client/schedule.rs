@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use foreshore_model::Error;
-use tokio::time::Instant;
+use foreshore_runtime::time::Instant;
 
 use crate::closing;
 use crate::dial::HANDSHAKE_TIMEOUT;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use foreshore_model::{ErrorKind, Result};
 use foreshore_protocol::{Reply, ReplyFrame};
+use foreshore_runtime::time::{Instant, timeout_at};
 use futures::future::BoxFuture;
-use tokio::time::{Instant, timeout_at};
 
 use super::pipeline::{ALARM, Failure, PendingRequest};
 use super::session::{Outgoing, Session};

@@ -10,11 +10,11 @@ use foreshore_protocol::{
     CAPABILITIES, Context, GetRef, Greeting, Hello, OLDEST_PROTOCOL, PATCHES, PROTOCOL, QUIET,
     Request, RequestFrame, RequestRef, SESSIONS, SignIn, Welcome, ZSTD,
 };
+use foreshore_runtime::time::{Instant, timeout_at};
 use parking_lot::Mutex;
 use quinn::Connection;
 use serde::Serialize;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
 
 use super::pipeline::{Failure, PendingRequest, Pipeline};
 use super::renewal::{self, Presented};
@@ -95,9 +95,9 @@ pub(super) struct ConnectionHandle {
 }
 
 impl ConnectionHandle {
-    /// Whether it was meant to be over UDP, and is over a WebSocket.
+    /// Whether it was meant to be over UDP, and is over a WebSocket. A browser has no such choice.
     pub fn has_fallen_back(&self) -> bool {
-        self.tunnel.is_some() && !is_url(&self.dialled)
+        cfg!(not(target_arch = "wasm32")) && self.tunnel.is_some() && !is_url(&self.dialled)
     }
 
     pub fn retire(&self) {
@@ -164,7 +164,7 @@ impl Session {
             }
             drop(reached);
             // The node may only be busy, and then a fleet must not start over at once.
-            tokio::time::sleep(dialler.spacing).await;
+            foreshore_runtime::time::sleep(dialler.spacing).await;
         };
         let welcome = match greeting {
             Greeting::Welcome(welcome) => welcome,
@@ -219,6 +219,8 @@ impl Session {
             session
                 .close_when(liveness::watch_upstream(handle.connection.clone(), quietness.clone()));
         }
+        #[cfg(target_arch = "wasm32")]
+        session.close_when(liveness::watch_resumptions(session.0.handle.connection.clone()));
         if dialler.user.is_some() {
             let renewing = renewal::run(WeakSession(Arc::downgrade(&session.0)));
             session.close_when(async move {

@@ -2,10 +2,10 @@
 
 use foreshore_model::{Error, LiveUpdate, Page, Result};
 use foreshore_protocol::{Context, Reply, ReplyFrame, Request};
+use foreshore_runtime::time::{Instant, timeout_at};
 use futures::stream::{self, BoxStream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, timeout_at};
 
 use super::pipeline::{Failure, explained};
 use super::session::Session;

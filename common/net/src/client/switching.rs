@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use foreshore_model::{Error, Transport};
+use foreshore_runtime::time::{sleep, timeout};
 use quinn::Connection;
-use tokio::time::{sleep, timeout};
 
 use super::failover::{POLL, goes_unanswered};
 use super::session::{ConnectionHandle, Session};

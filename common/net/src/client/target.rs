@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result};
+use foreshore_runtime::time::sleep;
 use foreshore_storage::folder;
 use tokio::sync::watch;
-use tokio::time::sleep;
 
 use super::session::{NodeVerifier, Session};
 use crate::dial::{self, Dialler};

@@ -169,7 +169,9 @@ fn finish(out: &mut Vec<u8>, start: usize, compress: bool, limit: usize) -> Resu
     let body = start + PREFIX;
     let size = within((out.len() - body) as u64, limit)?;
     let mut prefix = size as u32;
-    if compress
+    // A browser sends little, and zstd's compressor would be a large part of its download.
+    if cfg!(not(target_arch = "wasm32"))
+        && compress
         && size >= COMPRESS_FROM
         && let Some(smaller) = deflate(&out[body..])
     {

@@ -172,7 +172,7 @@ impl FrameWriter {
         if self.buffered() > 0 {
             self.interrupted = true;
             crate::spawn(async move {
-                tokio::time::timeout(transport::IDLE, self.flush()).await.ok();
+                foreshore_runtime::time::timeout(transport::IDLE, self.flush()).await.ok();
             });
         }
     }

@@ -1,11 +1,12 @@
 use std::fmt;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
-use foreshore_model::{Error, Grant, Result, Role};
+use foreshore_model::{Error, Grant, Result, Role, Timestamp};
 use foreshore_protocol::Secret;
+use foreshore_runtime::wall_clock;
 use foreshore_storage::files;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -93,7 +94,7 @@ impl Authority {
 
         // A device without a battery wakes up in 1970, and must still get in to learn the time.
         params.not_before = date_time_ymd(1970, 1, 1);
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().max(EARLIEST);
+        let now = wall_clock().since(Timestamp::from_micros(0)).max(EARLIEST);
         params.not_after = params.not_before + now + self.certificate_life;
         params.serial_number = Some(certificate::serial_number(now).into());
 
@@ -111,7 +112,7 @@ impl Authority {
                 return Err(Error::invalid(format!("{dir} is enrolled in another cluster")));
             }
             // Others would refuse a certificate that ran out while this core was stopped.
-            if profile.renewal_time() > SystemTime::now().into() {
+            if profile.renewal_time() > wall_clock() {
                 return Ok(profile);
             }
             let Member { name, role, .. } = profile.member();

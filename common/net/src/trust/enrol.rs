@@ -89,10 +89,12 @@ async fn certify(
         Some(sockets) => dialler.sockets = Some(sockets),
         None => dialler.fallbacks = Arc::new(Fallbacks::given(ticket.urls.clone())),
     }
-    let (authority, enrolled) =
-        tokio::time::timeout(timeout, redeem_at_any(addresses, &dialler, ticket, &hello))
-            .await
-            .map_err(|_| dialler.fallbacks.explain(dial::no_answer(addresses)))??;
+    let (authority, enrolled) = foreshore_runtime::time::timeout(
+        timeout,
+        redeem_at_any(addresses, &dialler, ticket, &hello),
+    )
+    .await
+    .map_err(|_| dialler.fallbacks.explain(dial::no_answer(addresses)))??;
 
     if Peer::of(&enrolled.certificate)?.key != certificate::fingerprint_of_key(&key) {
         return Err(Error::internal("the core issued a certificate for another key"));

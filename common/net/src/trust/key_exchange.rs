@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use libcrux_ml_kem::mlkem768::{self, MlKem768Ciphertext, MlKem768KeyPair, MlKem768PublicKey};
 use ring::rand::SystemRandom;
+use rustls::CipherSuite::TLS13_CHACHA20_POLY1305_SHA256;
 use rustls::client::{KeyShareSelection, KeyShareSelector};
 use rustls::crypto::ring::kx_group::X25519;
 use rustls::crypto::{
     ActiveKeyExchange, CompletedKeyExchange, CryptoProvider, SharedSecret, SupportedKxGroup,
 };
-use rustls::{Error, NamedGroup, PeerMisbehaved, ProtocolVersion};
+use rustls::{Error, NamedGroup, PeerMisbehaved, ProtocolVersion, SupportedCipherSuite};
 
 const X25519_SHARE_BYTES: usize = 32;
 const INVALID_SHARE: Error = Error::PeerMisbehaved(PeerMisbehaved::InvalidKeyShare);
@@ -31,6 +32,13 @@ pub(super) fn client_provider() -> Arc<CryptoProvider> {
 fn provider_with(first_choice: &'static dyn SupportedKxGroup) -> Arc<CryptoProvider> {
     let mut provider = classical_provider();
     provider.kx_groups.insert(0, first_choice);
+    if cfg!(target_arch = "wasm32") {
+        // WebAssembly has no instructions for AES. A node takes the client's first choice.
+        let suites = &mut provider.cipher_suites;
+        let chacha = |it: &SupportedCipherSuite| it.suite() == TLS13_CHACHA20_POLY1305_SHA256;
+        let rank = suites.iter().position(chacha).unwrap_or(0);
+        suites.swap(0, rank);
+    }
     Arc::new(provider)
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foreshore_model::catalog::Member;
 use foreshore_model::cluster::NodeUrls;
 use foreshore_model::{Error, Result, Timestamp};
-use foreshore_storage::files;
+use foreshore_storage::{files, fs};
 use serde::{Deserialize, Serialize};
 
 use super::certificate;
@@ -137,7 +137,7 @@ impl Profile {
     /// The cores that a client was last told of, and then where it enrolled.
     pub(crate) fn known_addresses(&self) -> Vec<String> {
         let Some(dir) = &self.0.dir else { return self.addresses().to_vec() };
-        let saved = std::fs::read_to_string(dir.join(CORES)).unwrap_or_default();
+        let saved = fs::read_to_string(dir.join(CORES)).unwrap_or_default();
         let mut addresses = Vec::from_iter(saved.lines().map(String::from));
         // The profile has been pointed elsewhere since.
         if addresses.drain(..addresses.len().min(1)).next() != Some(self.addresses().join(" ")) {

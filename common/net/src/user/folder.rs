@@ -10,12 +10,12 @@
 //! One rename gives the folder its user, and one takes away the user and the data together. So a
 //! crash leaves all of the edge or none of it, and a wipe removes no file of the application's.
 
-use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use foreshore_model::user::SignedIn;
 use foreshore_model::{Error, Result, Role};
+use foreshore_storage::fs::{self, File};
 use foreshore_storage::{Folder, files, folder};
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};

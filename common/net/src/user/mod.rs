@@ -14,14 +14,14 @@ mod token;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use foreshore_model::user::SignedIn;
 use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
+use foreshore_runtime::time::{Instant, timeout};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
 
 pub use self::folder::UserFolder;
 use self::sign_in::Callback;
@@ -296,7 +296,7 @@ pub(crate) fn is_refusal(error: &Error) -> bool {
 }
 
 fn wall_clock() -> i64 {
-    Timestamp::from(SystemTime::now()).as_micros()
+    foreshore_runtime::wall_clock().as_micros()
 }
 
 fn signed_out() -> Error {

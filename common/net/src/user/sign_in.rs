@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures::future::{BoxFuture, FutureExt, ready};
-use tokio::sync::oneshot;
 
 use super::token::UserId;
 
@@ -35,6 +34,7 @@ impl SignIn {
     }
 
     /// With a callback that may block. Each call has a thread of its own.
+    #[cfg(not(target_arch = "wasm32"))]
     pub fn blocking(
         url: impl Into<String>,
         token: impl Fn() -> TokenResult + Send + Sync + 'static,
@@ -72,8 +72,9 @@ impl Default for SignOut {
 }
 
 /// Not on the runtime's pool, since a runtime that is dropped waits for that.
+#[cfg(not(target_arch = "wasm32"))]
 async fn on_a_thread(token: Arc<dyn Fn() -> TokenResult + Send + Sync>) -> TokenResult {
-    let (answer, answered) = oneshot::channel();
+    let (answer, answered) = tokio::sync::oneshot::channel();
     let thread = std::thread::Builder::new().name("foreshore-token".into());
     thread.spawn(move || drop(answer.send(token())))?;
     answered.await.unwrap_or_else(|_| Err("it panicked".into()))

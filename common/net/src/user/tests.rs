@@ -43,7 +43,7 @@ impl App {
 fn accept(user: &User, token: &UserToken, name: &str) -> Result<()> {
     let member = Member::new(name.into(), Role::Edge, Grant::default(), String::new());
     let signed_in = SignedIn { member, claims: "{}".into(), expires_at: token.expires_at };
-    user.accepted(token, signed_in, SystemTime::now().into())
+    user.accepted(token, signed_in, foreshore_runtime::wall_clock())
 }
 
 #[tokio::test]

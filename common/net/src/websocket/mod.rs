@@ -7,8 +7,11 @@
 //! congestion window, and sends whenever the WebSocket has room.
 //!
 //! `socket` is what QUIC sees, and puts datagrams into messages. `native` opens and accepts WebSockets
-//! over TCP.
+//! over TCP, and `browser` has a browser open them.
 
+#[cfg(target_arch = "wasm32")]
+mod browser;
+#[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod native;
 mod socket;
 mod url;
@@ -17,10 +20,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use foreshore_model::{Error, Result};
+use foreshore_runtime::time::sleep;
 use quinn::{ClientConfig, Connecting};
-use tokio::time::sleep;
 
+#[cfg(target_arch = "wasm32")]
+pub(crate) use self::browser::open;
+#[cfg(not(target_arch = "wasm32"))]
 pub(crate) use self::native::open;
+#[cfg(not(target_arch = "wasm32"))]
 pub use self::native::{ByteStream, Upgraded, accept_key, tune_for_websocket};
 use self::socket::Ended;
 pub(crate) use self::socket::{MessageSocket, Messages};
