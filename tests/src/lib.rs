@@ -20,7 +20,7 @@ pub use cores::Cores;
 pub use interrupt::unless_interrupted;
 pub use issuer::{AUDIENCE, Algorithm, TestIssuer};
 pub use process::Process;
-pub use proxy::{Conditions, Proxy};
+pub use proxy::{Conditions, Lane, Proxy};
 
 /// How long anything that must happen may take. It is generous, since it is only reached on failure.
 pub const WAIT_LIMIT: Duration = Duration::from_secs(60);

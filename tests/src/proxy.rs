@@ -330,7 +330,7 @@ impl State {
 }
 
 /// One direction of the link.
-struct Lane {
+pub struct Lane {
     cut: bool,
     delivered: u64,
     disturbed: u64,
@@ -340,13 +340,13 @@ struct Lane {
 }
 
 impl Lane {
-    fn new(seed: u64) -> Self {
+    pub fn new(seed: u64) -> Self {
         let random = SmallRng::seed_from_u64(seed);
         Self { cut: false, delivered: 0, disturbed: 0, busy_until: Instant::now(), random }
     }
 
     /// When a datagram that is sent `now` arrives, if it does.
-    fn arrival(&mut self, now: Instant, bytes: usize, link: &Conditions) -> Option<Instant> {
+    pub fn arrival(&mut self, now: Instant, bytes: usize, link: &Conditions) -> Option<Instant> {
         if self.cut {
             return None;
         }

@@ -9,6 +9,7 @@ mod child;
 mod edges;
 mod figure;
 mod fleet;
+mod hosts;
 mod items;
 mod lag;
 mod load;

@@ -48,6 +48,8 @@ mod stalled_edge;
 mod timestamp_put;
 mod top_twenty;
 mod visible;
+mod websocket_copy;
+mod websocket_fallback;
 
 use futures::future::LocalBoxFuture;
 
@@ -125,6 +127,8 @@ const SCENARIOS: &[Benchmark] = benchmarks! {
     overload: "a core under ten times the load that saturates it",
     previous_values: "a core's and its edge's bounds while 50,000 values of 16 KiB are replaced",
     long_copy: "a first copy over 100 Mbit/s with a 230 ms round trip",
+    websocket_copy: "a first copy over a WebSocket and over UDP, on loopback and on a lossy link",
+    websocket_fallback: "how soon a client is answered when UDP is dropped",
     copy_memory: "an edge's peak heap during its first copy",
     idle_edge: "the resident memory of an edge daemon with nothing to do",
     partial_edge: "the bytes sent to an edge that follows 1% of the data",
