@@ -130,7 +130,8 @@ use_python_tools() {
 # test_python [FILTER]
 test_python() {
     use_python_tools
-    export PATH=$target/debug:$PATH:$cache/promtool/bin
+    export PATH=$target/debug:$PATH:$cache/promtool/bin:$cache/nginx/bin:/usr/sbin
+    command -v nginx >/dev/null || unpack_debian nginx nginx || echo "x: there is no nginx" >&2
     command -v promtool >/dev/null || unpack_debian prometheus promtool || echo "x: there is no promtool" >&2
     npm_env identity-provider examples/identity-provider
     export FORESHORE_PROVIDER_MODULES=$cache/identity-provider/node_modules
@@ -151,12 +152,13 @@ peer_load() { (cd tests/peers/load && CGO_ENABLED=0 GOFLAGS=-buildvcs=false go "
 
 # unpack_debian PACKAGE PROGRAM: for a server that conda-forge lacks. To install it would start it.
 unpack_debian() (
-    local dir=$cache/$2 packages package libraries
+    local dir=$cache/$2 packages package libraries program
     read -ra packages <<<"$(apt-get --simulate --no-install-recommends install "$1" | awk '/^Inst/ { printf "%s ", $2 }')"
     [ ${#packages[@]} -gt 0 ] && mkdir -p "$dir/bin" && cd "$dir" && apt-get -qq download "${packages[@]}" || return
     for package in *.deb; do dpkg --extract "$package" . || return; done
     libraries=$(printf '%s:' "$dir"/usr/lib/*-linux-*)
-    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "${libraries%:}" "$dir/usr/bin/$2" >"bin/$2"
+    program=$(compgen -G "$dir/usr/*bin/$2") || return
+    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "${libraries%:}" "$program" >"bin/$2"
     chmod +x "bin/$2"
 )
 

@@ -19,3 +19,4 @@ mod snapshots;
 mod spine;
 mod sqlite;
 mod upkeep;
+mod websockets;

@@ -1,3 +1,4 @@
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use foreshore_model::ErrorKind::Invalid;
 use foreshore_net::{Ticket, secret_hash};
 
@@ -16,6 +17,19 @@ fn a_ticket_is_one_shell_safe_word_that_survives_copying() {
     for copied in [word.clone(), format!("\u{feff} {word}\r\n"), format!("{head}\n  {tail}")] {
         assert_eq!(copied.parse(), Ok(ticket.clone()));
     }
+}
+
+#[test]
+fn a_ticket_carries_urls_as_lines_that_pass_for_addresses() {
+    let mut ticket = ticket();
+    ticket.urls.add("core.example:7400", "wss://[2001:db8::1]:8443/db");
+    let word = ticket.to_string();
+    assert_eq!(word.parse(), Ok(ticket));
+
+    // A reader that knows nothing of URLs refuses a ticket unless each line is a host and a port.
+    let bytes = BASE64_URL_SAFE_NO_PAD.decode(&word[4..]).unwrap();
+    let lines = Vec::from_iter(str::from_utf8(&bytes[52..bytes.len() - 4]).unwrap().lines());
+    assert_eq!(lines, ["core.example:7400", "wss|//[2001|db8||1]|8443/db:1", "[::1]:7400"]);
 }
 
 #[test]
