@@ -180,6 +180,11 @@ impl Dialler {
         self.over_any(&urls, None).await
     }
 
+    /// One attempt at the URLs that stand in for `address`, with no race.
+    pub async fn reach_by_url(&self, address: &str) -> Option<Reached> {
+        self.over_any(&self.fallbacks.of(address), None).await.ok()
+    }
+
     /// Tries `urls` until one leads to a node. No failure is final, since UDP may yet answer.
     async fn fall_back(&self, urls: &[String], redial: &Notify) -> Reached {
         let mut pause = self.head_start;

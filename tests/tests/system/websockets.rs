@@ -82,6 +82,14 @@ async fn with_udp_blocked_members_join_users_sign_in_and_an_edge_copies() {
     let user = Db::sign_in_within(sign_in, WAIT_LIMIT).await.unwrap();
     assert_eq!(value(&user, "stock", "by-client").await.as_deref(), Some("1"));
     assert!(site.udp.disturbed() > 0 && site.udp.bytes_up() == 0);
+
+    // A watch stays on its WebSocket, and must still end when its user signs out.
+    let mut events = user.watch(Watch::new(Scope::new("stock", ""))).await.unwrap();
+    site.udp.partition(false);
+    status_when(&user, "the user moves", |it| it.client_transport == Some(Udp)).await;
+    user.close().await;
+    let ending = async { while let Ok(Some(_)) = events.try_next().await {} };
+    tokio::time::timeout(WAIT_LIMIT, ending).await.expect("the watch ends");
 }
 
 #[tokio::test(flavor = "multi_thread")]

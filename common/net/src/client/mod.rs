@@ -39,8 +39,8 @@ pub use principal::Principal;
 pub use renewal::renewal_delay;
 use schedule::Schedule;
 pub use sent::Sent;
-use session::NodeVerifier;
 pub use session::Session;
+use session::{NodeVerifier, WeakSession};
 pub use subscription::{Channel, Subscription};
 use target::Target;
 
@@ -70,6 +70,8 @@ struct Shared {
     schedule: Mutex<Schedule>,
     /// Whether the last session fell back to a WebSocket. If so, UDP has no head start for the next.
     has_fallen_back: AtomicBool,
+    /// All that it has used. One that it has left lasts for as long as a subscription on it does.
+    sessions: Mutex<Vec<WeakSession>>,
 }
 
 impl Shared {
@@ -134,6 +136,9 @@ impl Shared {
     fn use_session(self: &Arc<Self>, link: &mut Link, session: Session) {
         let (handle, mut schedule) = (session.handle().clone(), self.schedule.lock());
         schedule.welcomed(session.turn());
+        let mut sessions = self.sessions.lock();
+        sessions.retain(|it| !it.is_gone());
+        sessions.push(session.downgrade());
         *link = Link::Up(session);
         let has_urls = self.usable_fallbacks().is_some_and(|it| !it.of(&handle.dialled).is_empty());
         if has_urls || handle.has_fallen_back() {
@@ -244,6 +249,7 @@ impl Client {
             sockets: Mutex::default(),
             schedule: Mutex::default(),
             has_fallen_back: AtomicBool::new(false),
+            sessions: Mutex::default(),
         }))
     }
 
@@ -427,6 +433,7 @@ impl Client {
     /// connect again.
     pub async fn close(&self) {
         let link = std::mem::replace(&mut *self.0.link.lock(), Link::Down);
+        let sessions = std::mem::take(&mut *self.0.sessions.lock());
         match link {
             Link::Up(session) => session.close_and_flush().await,
             Link::Dialling { outcome, .. } => {
@@ -434,6 +441,7 @@ impl Client {
             }
             Link::Down => {}
         }
+        sessions.iter().filter_map(WeakSession::upgrade).for_each(|session| session.close());
     }
 
     /// As [`Self::close`]. A user's token and callback are dropped too, so it cannot connect again.

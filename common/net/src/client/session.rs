@@ -55,11 +55,16 @@ impl std::fmt::Debug for NodeVerifier {
 pub struct Session(Arc<SessionState>);
 
 /// A reference to a session that does not keep it open.
+#[derive(Debug)]
 pub(super) struct WeakSession(Weak<SessionState>);
 
 impl WeakSession {
     pub fn upgrade(&self) -> Option<Session> {
         self.0.upgrade().map(Session)
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.0.strong_count() == 0
     }
 }
 
@@ -153,8 +158,14 @@ impl Session {
             user: (dialler.user.as_ref())
                 .map(|(user, token)| SignIn { token: token.jwt.clone(), role: user.role() }),
         };
+        let mut has_fallen_silent = false;
         let (Reached { connection, tunnel }, peer, greeting) = loop {
-            let reached = dialler.reach(address).await?;
+            // Some firewalls let a handshake through, and then drop the rest.
+            let by_url = if has_fallen_silent { dialler.reach_by_url(address).await } else { None };
+            let reached = match by_url {
+                Some(reached) => reached,
+                None => dialler.reach(address).await?,
+            };
             let peer =
                 Peer::of(tls::chain_of(&reached.connection).first().map_or(&[], |shown| shown))?;
             verifier.check(&peer).map_err(|why| why.context(address))?;
@@ -163,6 +174,7 @@ impl Session {
                 () = dial::falls_silent(&reached.connection) => {}
             }
             drop(reached);
+            has_fallen_silent = true;
             // The node may only be busy, and then a fleet must not start over at once.
             foreshore_runtime::time::sleep(dialler.spacing).await;
         };
@@ -222,13 +234,17 @@ impl Session {
         #[cfg(target_arch = "wasm32")]
         session.close_when(liveness::watch_resumptions(session.0.handle.connection.clone()));
         if dialler.user.is_some() {
-            let renewing = renewal::run(WeakSession(Arc::downgrade(&session.0)));
+            let renewing = renewal::run(session.downgrade());
             session.close_when(async move {
                 renewing.await;
                 std::future::pending().await
             });
         }
         Ok(session)
+    }
+
+    pub(super) fn downgrade(&self) -> WeakSession {
+        WeakSession(Arc::downgrade(&self.0))
     }
 
     pub(super) fn presented(&self) -> Option<&Presented> {
