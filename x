@@ -259,7 +259,7 @@ lint)
     # What a browser will run must not come to need an operating system.
     use_wasm_clang
     CLIPPY_CONF_DIR=$PWD/common/runtime/browser-lints cargo clippy --locked --target wasm32-unknown-unknown \
-        -p foreshore --no-default-features --features edge,text -- -D warnings
+        -p foreshore --no-default-features --features edge,plugins,text -- -D warnings
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi

@@ -68,6 +68,10 @@ impl Plugins {
     /// are not deployed. Blocks, for seconds if a component is large and new.
     pub fn warm<S: Snapshot>(&self, view: &View<S>) {
         self.evict_undeployed(view.catalog());
+        // A browser compiles on its only thread, and again at each start, so it waits for a first use.
+        if cfg!(target_arch = "wasm32") {
+            return;
+        }
         // The sweeper compiles a policy in the background on first use, so an edge never does.
         for plugin in view.catalog().plugins.values().filter(|it| it.kind != PluginKind::Policy) {
             match self.component(view, plugin) {

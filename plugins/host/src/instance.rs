@@ -5,7 +5,8 @@
 //!
 //! A call that is not known to be quick runs on a new thread, whose priority is lowered if the call
 //! runs long. A plugin that spins then gets only the processor time that other requests leave. The
-//! caller's thread cannot be used, because a lowered priority cannot be raised again.
+//! caller's thread cannot be used, because a lowered priority cannot be raised again. A
+//! browser has only the one thread, and every call runs on it.
 //!
 //! For the smallest functions, even the hand-off to a thread that may block costs more than the
 //! call. Those run *inline*, on the thread that serves the request, and a token bucket keeps them
@@ -16,18 +17,16 @@
 //! what the caller's later calls earn.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::thread;
 use std::time::Duration;
 
-use foreshore_model::Error;
 use parking_lot::Mutex;
-use wasmtime::{Engine, Result, Store, UpdateDeadline};
 
+use crate::backend::{
+    Exports, Instantiated, MAX_IDLE, MAX_IDLE_MEMORY, Result, Store, await_tick, on_own_thread,
+};
 use crate::call::Invocation;
-use crate::contract::{Exports, Instantiated};
-use crate::limits::{INLINE_MEMORY, Limits, QUICK, lower_priority};
+use crate::limits::{INLINE_MEMORY, QUICK, TICK};
 use crate::session::{INLINE_TICKS, Session};
-use crate::ticker::TICK;
 
 /// What each call earns, and so the most that a function's inline calls take on average.
 const CREDIT_PER_CALL: Duration = Duration::from_micros(200);
@@ -37,13 +36,11 @@ const CREDIT_TO_RUN_INLINE: Duration = TICK.saturating_mul(INLINE_TICKS);
 const MAX_CREDIT: Duration = Duration::from_millis(20);
 /// An instance whose memory has grown by more is not kept, so a leak never adds up to a failure.
 const MAX_GROWTH: usize = 4 << 20;
-const MAX_IDLE: usize = 128;
-const MAX_IDLE_MEMORY: usize = 256 << 20;
 /// Beyond this many callers in debt, the smallest debt is forgiven.
 const MAX_DEBTORS: usize = 1024;
 
 pub(crate) struct Instance {
-    store: Store<Session>,
+    store: Store,
     /// None before the first call, and after a trap.
     inner: Option<Instantiated>,
     initial_memory: usize,
@@ -74,18 +71,7 @@ impl Timing {
 }
 
 impl Instance {
-    pub fn new(engine: &Engine, limits: &Limits, session: Session) -> Self {
-        let mut store = Store::new(engine, session);
-        store.limiter(|session| &mut session.memory);
-        // Arguments may overlap in the plugin's memory, and must not cost the host a multiple of it.
-        store.set_hostcall_fuel(limits.memory);
-        store.epoch_deadline_callback(|mut store| {
-            let session = store.data_mut();
-            if session.time_spent() > QUICK && std::mem::take(&mut session.may_lower_priority) {
-                lower_priority();
-            }
-            session.tick().map(|()| UpdateDeadline::Continue(1))
-        });
+    pub fn new(store: Store) -> Self {
         Self { store, inner: None, initial_memory: 0, timings: Vec::new(), overrun: Duration::ZERO }
     }
 
@@ -98,7 +84,7 @@ impl Instance {
         &mut self,
         exports: &Exports,
         task: &str,
-        enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Result<R> + Send,
+        enter: impl FnOnce(&Instantiated, &mut Store) -> Result<R> + Send,
     ) -> Result<R> {
         let at = self.timings.iter().position(|(known, _)| known == task).unwrap_or_else(|| {
             self.timings.push((task.into(), Timing::default()));
@@ -130,7 +116,7 @@ impl Instance {
     pub fn run_untimed<R>(
         &mut self,
         exports: &Exports,
-        enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Result<R>,
+        enter: impl FnOnce(&Instantiated, &mut Store) -> Result<R>,
     ) -> Result<R> {
         self.session().restarts_at_tick = true;
         self.enter(exports, enter)
@@ -139,9 +125,9 @@ impl Instance {
     fn enter<R>(
         &mut self,
         exports: &Exports,
-        enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Result<R>,
+        enter: impl FnOnce(&Instantiated, &mut Store) -> Result<R>,
     ) -> Result<R> {
-        self.store.set_epoch_deadline(1);
+        await_tick(&mut self.store);
         let inner = match self.inner.take() {
             Some(inner) => inner,
             None => {
@@ -164,18 +150,6 @@ impl Instance {
         (&last.caller, &last.plugin, &last.config) == (&next.caller, &next.plugin, &next.config)
             && last.clearance == next.clearance
     }
-}
-
-fn on_own_thread<R: Send>(work: impl FnOnce() -> Result<R> + Send) -> Result<R> {
-    let log = tracing::dispatcher::get_default(Clone::clone);
-    thread::scope(|threads| {
-        let work = || tracing::dispatcher::with_default(&log, work);
-        let running = thread::Builder::new().name("plugin".into()).spawn_scoped(threads, work);
-        let running = running.map_err(|cause| {
-            Error::unavailable(format!("cannot start a thread for the plugin: {cause}"))
-        })?;
-        running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
 }
 
 /// Idle instances, each with the number of its component. The longest idle are evicted first.

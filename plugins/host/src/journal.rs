@@ -1,11 +1,12 @@
 //! Each plugin's usage counters and recent log lines on this node, in bounded memory.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use foreshore_model::Timestamp;
 use foreshore_model::plugin::{Level, LogLine, Usage};
 use parking_lot::Mutex;
+use web_time::{SystemTime, UNIX_EPOCH};
 
 /// How much of each plugin's log is kept. The oldest lines are dropped.
 const LOG_BYTES: usize = 256 << 10;
@@ -42,7 +43,8 @@ impl Journal {
     }
 
     pub(crate) fn write(&self, plugin: &str, level: Level, source: &str, message: String) {
-        let now = Timestamp::from(SystemTime::now());
+        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let now = Timestamp::from_micros(0) + since_epoch;
         self.with_record(plugin, |PluginRecord { lines, bytes, .. }| {
             // No two lines share a time, so that a reader can go on from the last one it saw.
             let time = lines.back().map_or(now, |last| last.time.next().max(now));

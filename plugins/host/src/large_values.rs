@@ -5,10 +5,11 @@
 //! has a [`Reserve`], which one read at a time may use.
 
 use std::cell::{Cell, OnceCell};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foreshore_model::{Error, Result};
 use parking_lot::{Mutex, MutexGuard};
+use web_time::Instant;
 
 /// How long one call may wait for the reserve, in all.
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(10);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use wasmtime::{ResourceLimiter, ensure};
+use crate::backend::{Result, ensure};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -33,6 +33,9 @@ impl Default for Limits {
         }
     }
 }
+
+/// How often a running plugin is interrupted, so that it checks its deadline.
+pub(crate) const TICK: Duration = Duration::from_millis(1);
 
 /// A call that takes longer is not quick.
 pub(crate) const QUICK: Duration = Duration::from_millis(5);
@@ -84,7 +87,7 @@ impl Budget {
         self.spent = 0;
     }
 
-    pub fn spend(&mut self, amount: usize) -> wasmtime::Result<()> {
+    pub fn spend(&mut self, amount: usize) -> Result<()> {
         self.spent = self.spent.saturating_add(amount);
         ensure!(self.spent <= self.max, "passed the limit of {} {}", self.max, self.what);
         Ok(())
@@ -101,7 +104,7 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    fn grow(&mut self, bytes: usize, fits: bool) -> wasmtime::Result<bool> {
+    pub fn grow(&mut self, bytes: usize, fits: bool) -> Result<bool> {
         if fits {
             if self.is_inline && self.budget.spent().saturating_add(bytes) > INLINE_MEMORY {
                 return Err(WouldBlock.into());
@@ -109,40 +112,5 @@ impl Memory {
             self.budget.spend(bytes)?;
         }
         Ok(fits)
-    }
-}
-
-impl ResourceLimiter for Memory {
-    fn memory_growing(
-        &mut self,
-        from: usize,
-        to: usize,
-        max: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        self.grow(to.saturating_sub(from), max.is_none_or(|max| to <= max))
-    }
-
-    fn table_growing(
-        &mut self,
-        from: usize,
-        to: usize,
-        max: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        let bytes = to.saturating_sub(from).saturating_mul(size_of::<usize>());
-        self.grow(bytes, max.is_none_or(|max| to <= max))
-    }
-
-    // Each memory reserves gigabytes of address space, however small it is.
-    fn memories(&self) -> usize {
-        4
-    }
-
-    // An interpreter packed into a component brings dozens of modules.
-    fn instances(&self) -> usize {
-        256
-    }
-
-    fn tables(&self) -> usize {
-        256
     }
 }

@@ -1,6 +1,6 @@
 //! Compiles plugins and calls them.
 //!
-//! A [`Sandbox`] owns what all plugins share: the Wasmtime engine, the limits and the pool of idle
+//! A [`Sandbox`] owns what all plugins share: the engine, the limits and the pool of idle
 //! instances. A [`Component`] is one compiled plugin. Each call takes an instance, starts a session
 //! in it, runs, records the outcome in the journal, and returns the instance to the pool. A
 //! [`Measurer`] keeps its instance for a whole search, since a metric is called very many times.
@@ -13,20 +13,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytes::Bytes;
 use foreshore_model::plugin::PluginKind;
 use foreshore_model::{Error, Result, Timestamp, json, limits};
-use wasmtime::component::Linker;
-use wasmtime::{Config, Engine, Store, Trap, bail, ensure};
 
+use crate::backend::{self, Engine, Exports, Instantiated, Store, TickGuard, Trap, bail, ensure};
 use crate::call::{Invocation, Record, Subject, Transaction};
-use crate::contract::{Exports, Instantiated, check_version, linker};
 use crate::instance::{Instance, InstancePool};
 use crate::journal::{Journal, printable};
 use crate::large_values::Reserve;
 use crate::limits::{Limits, WouldBlock};
 use crate::session::{Access, Returned, Session};
-use crate::ticker::{TickGuard, Ticker};
-
-/// A plugin may run on the caller's 2 MiB stack, and this leaves most of it to the transaction.
-const STACK_BYTES: usize = 512 << 10;
 
 const WASM_MAGIC: &[u8] = b"\0asm";
 const CORE_MODULE_HEADER: &[u8] = b"\0asm\x01\0\0\0";
@@ -37,8 +31,7 @@ pub struct Sandbox(Arc<Shared>);
 
 struct Shared {
     limits: Limits,
-    linker: Linker<Session>,
-    ticker: Ticker,
+    engine: Engine,
     journal: Arc<Journal>,
     pool: InstancePool,
     reserve: Arc<Reserve>,
@@ -46,19 +39,8 @@ struct Shared {
 
 impl Sandbox {
     pub fn new(limits: Limits) -> Result<Self> {
-        let mut config = Config::new();
-        config
-            .concurrency_support(false)
-            .epoch_interruption(true)
-            .max_wasm_stack(STACK_BYTES)
-            .wasm_backtrace_max_frames(None)
-            .wasm_memory64(false);
-        let linker = Engine::new(&config)
-            .and_then(|engine| linker(&engine))
-            .map_err(|cause| Error::internal(format!("cannot set up the sandbox: {cause:#}")))?;
-        let ticker = Ticker::new(linker.engine().clone());
         let (journal, pool, reserve) = Default::default();
-        Ok(Self(Arc::new(Shared { limits, linker, ticker, journal, pool, reserve })))
+        Ok(Self(Arc::new(Shared { limits, engine: Engine::new()?, journal, pool, reserve })))
     }
 
     /// What the plugins that ran here have spent and logged.
@@ -67,40 +49,20 @@ impl Sandbox {
     }
 
     pub(crate) fn engine(&self) -> &Engine {
-        self.0.linker.engine()
+        &self.0.engine
     }
 
     /// Compiles a plugin and checks that it can run here. Blocks, for seconds if it is large.
     pub fn compile(&self, bytes: &[u8]) -> Result<Component> {
         limits::PLUGIN.check(bytes.len())?;
         check_header(bytes)?;
-        let compiled =
-            wasmtime::component::Component::from_binary(self.engine(), bytes).map_err(|cause| {
-                invalid_component("the component is truncated or malformed", &cause)
-            })?;
-        self.link(compiled)
-    }
-
-    pub(crate) fn link(&self, compiled: wasmtime::component::Component) -> Result<Component> {
-        check_version(self.engine(), &compiled).map_err(|cause| {
-            invalid_component("the component is for another version of the contract", &cause)
-        })?;
-        let linked = self.0.linker.instantiate_pre(&compiled).map_err(|cause| {
-            invalid_component(
-                "the component imports what Foreshore does not provide (there is no WASI; \
-                 build for wasm32-unknown-unknown)",
-                &cause,
-            )
-        })?;
-        let exports = Exports::find(linked).map_err(|cause| {
-            invalid_component("the component is not a Foreshore plugin", &cause)
-        })?;
-        Component::new(self.clone(), compiled, exports)
+        Component::new(self.clone(), self.engine().compile(bytes)?)
     }
 
     fn new_instance(&self) -> Instance {
         let Shared { limits, journal, reserve, .. } = &*self.0;
-        Instance::new(self.engine(), limits, Session::new(limits, journal.clone(), reserve.clone()))
+        let session = Session::new(limits, journal.clone(), reserve.clone());
+        Instance::new(self.engine().new_store(limits, session))
     }
 }
 
@@ -118,10 +80,6 @@ fn check_header(bytes: &[u8]) -> Result<()> {
     Err(Error::invalid(format!("the file is {what}; use one that `foreshore plugin build` wrote")))
 }
 
-fn invalid_component(what: &str, cause: &wasmtime::Error) -> Error {
-    Error::invalid(format!("{what}: {}", printable(&format!("{cause:#}"))))
-}
-
 /// A caller's own is held to [`limits::CALL_BYTES`]. A validator's has two values, with their vectors,
 /// and escapes may double each.
 const ARGUMENT: limits::Limit = limits::Limit { max: 5 * limits::CHUNK.max, ..limits::CALL_BYTES };
@@ -137,21 +95,16 @@ struct Compiled {
     /// Identifies this component's instances in the pool.
     number: u64,
     sandbox: Sandbox,
-    code: wasmtime::component::Component,
     exports: Exports,
     functions: Vec<String>,
 }
 
 impl Component {
     /// Runs the plugin once, to learn its functions.
-    fn new(
-        sandbox: Sandbox,
-        code: wasmtime::component::Component,
-        exports: Exports,
-    ) -> Result<Self> {
+    pub(crate) fn new(sandbox: Sandbox, exports: Exports) -> Result<Self> {
         static COMPILED: AtomicU64 = AtomicU64::new(0);
         let number = COMPILED.fetch_add(1, Ordering::Relaxed);
-        let mut compiled = Compiled { number, sandbox, code, exports, functions: Vec::new() };
+        let mut compiled = Compiled { number, sandbox, exports, functions: Vec::new() };
         let names = compiled.introspect(None, |instance, store| instance.names(store).map(Ok));
         compiled.functions =
             names.map_err(|error| load_error("loading the plugin failed", &error))?;
@@ -161,12 +114,12 @@ impl Component {
         Ok(Self(Arc::new(compiled)))
     }
 
-    pub(crate) fn code(&self) -> &wasmtime::component::Component {
-        &self.0.code
+    pub(crate) fn exports(&self) -> &Exports {
+        &self.0.exports
     }
 
     pub fn kind(&self) -> PluginKind {
-        self.0.exports.kind()
+        self.exports().kind()
     }
 
     /// Asks the plugin whether it can work with this config.
@@ -209,7 +162,7 @@ impl Component {
         let Compiled { sandbox: Sandbox(shared), number, exports, .. } = &*self.0;
         let argument = take(&mut invocation.argument);
         let (name, argument) = self.check_call(&invocation, &argument).ok()?;
-        let _tick_guard = shared.ticker.start().ok()?;
+        let _tick_guard = shared.engine.start_ticks().ok()?;
         let mut instance = shared.pool.take(*number, &invocation, |it| it.may_run_inline(name))?;
         instance.session().begin(invocation, Access::Transaction(Box::new(transaction)));
         instance.session().set_inline();
@@ -252,7 +205,7 @@ impl Component {
             config: config.map(Into::into),
             ..Invocation::default()
         };
-        let tick_guard = self.0.sandbox.0.ticker.start()?;
+        let tick_guard = self.0.sandbox.0.engine.start_ticks()?;
         let instance = Some(self.0.begin(invocation, Access::Vectors));
         Ok(Measurer { component: self.clone(), instance, failure: None, _tick_guard: tick_guard })
     }
@@ -294,12 +247,12 @@ impl Compiled {
     fn introspect<V: Send>(
         &self,
         config: Option<String>,
-        enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<V> + Send,
-    ) -> wasmtime::Result<V> {
+        enter: impl FnOnce(&Instantiated, &mut Store) -> Returned<V> + Send,
+    ) -> backend::Result<V> {
         let (mut instance, _tick_guard) =
-            (self.sandbox.new_instance(), self.sandbox.0.ticker.start()?);
+            (self.sandbox.new_instance(), self.sandbox.0.engine.start_ticks()?);
         instance.session().begin(Invocation { config, ..Invocation::default() }, Access::None);
-        instance.run(&self.exports, "", enter)?.map_err(wasmtime::Error::msg)
+        instance.run(&self.exports, "", enter)?.map_err(backend::Error::msg)
     }
 
     /// Starts a session, in a pooled instance if there is one for this caller.
@@ -316,10 +269,10 @@ impl Compiled {
         invocation: Invocation,
         access: Access,
         task: &str,
-        enter: impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<V> + Send,
+        enter: impl FnOnce(&Instantiated, &mut Store) -> Returned<V> + Send,
     ) -> (Result<V>, T) {
         let mut instance = self.begin(invocation, access);
-        let ticking = self.sandbox.0.ticker.start().map_err(Into::into);
+        let ticking = self.sandbox.0.engine.start_ticks().map_err(Into::into);
         let returned = ticking.and_then(|_tick_guard| instance.run(&self.exports, task, enter));
         self.finish(instance, returned)
     }
@@ -330,7 +283,7 @@ impl Compiled {
         mut instance: Instance,
         returned: Returned<V>,
     ) -> (Result<V>, T) {
-        let outcome = returned.and_then(|own| own.map_err(wasmtime::Error::msg));
+        let outcome = returned.and_then(|own| own.map_err(backend::Error::msg));
         let finished = finish_call(outcome, instance.session());
         self.sandbox.0.pool.put(self.number, instance);
         finished
@@ -368,14 +321,14 @@ fn check_names(names: &[String]) -> Result<()> {
 fn enter_function(
     name: &str,
     argument: &str,
-) -> impl FnOnce(&Instantiated, &mut Store<Session>) -> Returned<Bytes> + Send {
+) -> impl FnOnce(&Instantiated, &mut Store) -> Returned<Bytes> + Send {
     move |instance, store| match instance.call(store, name, argument)? {
         Ok(result) => check_result(result).map(Ok),
         Err(message) => Ok(Err(message)),
     }
 }
 
-fn check_result(result: String) -> wasmtime::Result<Bytes> {
+fn check_result(result: String) -> backend::Result<Bytes> {
     let max = limits::CALL_BYTES.max;
     ensure!(result.len() <= max, "returned a result over the limit of {max} bytes");
     if let Err(cause) = json::validate(result.as_bytes()) {
@@ -387,7 +340,7 @@ fn check_result(result: String) -> wasmtime::Result<Bytes> {
 /// Records a call in the journal, and returns its transaction or record. The node's own errors are
 /// passed on unchanged, and any other is reported as the plugin's.
 fn finish_call<V, T: 'static>(
-    outcome: wasmtime::Result<V>,
+    outcome: backend::Result<V>,
     session: &mut Session,
 ) -> (Result<V>, T) {
     let Invocation { plugin, function, .. } = &session.invocation;
@@ -409,12 +362,12 @@ fn finish_call<V, T: 'static>(
     (outcome, session.end(failure))
 }
 
-fn load_error(what: &str, error: &wasmtime::Error) -> Error {
+fn load_error(what: &str, error: &backend::Error) -> Error {
     let own = error.downcast_ref::<Error>().cloned();
     own.unwrap_or_else(|| Error::invalid(format!("{what}: {}", explain(error))))
 }
 
-fn explain(error: &wasmtime::Error) -> String {
+fn explain(error: &backend::Error) -> String {
     match error.downcast_ref::<Trap>() {
         Some(Trap::StackOverflow) => "overflowed its stack; is a recursion too deep?".into(),
         // Compiled languages keep a second stack in linear memory, which may run out first.
@@ -455,7 +408,7 @@ impl Measurer {
             let returned = instance.run_untimed(&self.component.0.exports, |metric, store| {
                 metric.distances(store, query, points)
             });
-            let distances = returned?.map_err(wasmtime::Error::msg)?;
+            let distances = returned?.map_err(backend::Error::msg)?;
             let (got, wanted) = (distances.len(), points.len() / query.len());
             ensure!(got == wanted, "returned {got} distances for {wanted} vectors");
             ensure!(!distances.iter().any(|it| it.is_nan()), "returned NaN as a distance");

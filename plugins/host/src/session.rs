@@ -12,15 +12,16 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foreshore_model::plugin::{Decision, Level};
 use foreshore_model::{
     Aggregate, Aggregated, ErrorKind, Get, Hit, Item, Op, Page, PageToken, Put, Query, Search,
     Value, limits,
 };
-use wasmtime::{Error, Result, bail, ensure};
+use web_time::Instant;
 
+use crate::backend::{Error, Result, bail, ensure};
 use crate::call::{Allowance, Invocation, Record, Transaction};
 use crate::journal::{Journal, printable};
 use crate::large_values::{Loaded, MAX_WAIT, Reserve};

@@ -7,7 +7,6 @@
 use std::collections::BTreeSet;
 use std::mem::{replace, take};
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
@@ -19,6 +18,7 @@ use foreshore_model::{
 use foreshore_state::{Fragment, KeyRange, Layer, Layered, Reader, Replica, Snapshot, View, keys};
 use imbl::OrdMap;
 use parking_lot::Mutex;
+use web_time::Instant;
 
 use super::queries::QueryReads;
 use super::run::{has_changed, merged};

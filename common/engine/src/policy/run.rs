@@ -1,7 +1,7 @@
 //! Running a policy on a view, and batching its decisions into steps.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foreshore_host::{Record, Subject};
 use foreshore_model::limits::Limit;
@@ -11,6 +11,7 @@ use foreshore_model::{
     json, limits,
 };
 use foreshore_state::{Snapshot, View};
+use web_time::Instant;
 
 use super::{RecordDecisions, RunOutcome, Step};
 use crate::Plugins;

@@ -1,12 +1,12 @@
 //! What is the same in every version of the contract.
 //!
-//! Each version has generated types of its own, so these are macros. They use the modules `runtime`
-//! and `wit` of the version that expands them.
+//! Each version has types of its own, so these are macros. They use `Result`, and the
+//! modules `runtime` and `wit`, of the version that expands them.
 
 /// The whole of `runtime::Host`.
 macro_rules! runtime_methods {
     () => {
-        fn log(&mut self, level: runtime::Level, message: String) -> wasmtime::Result<()> {
+        fn log(&mut self, level: runtime::Level, message: String) -> Result<()> {
             use foreshore_model::plugin::Level;
             let level = match level {
                 runtime::Level::Debug => Level::Debug,
@@ -17,12 +17,12 @@ macro_rules! runtime_methods {
             Session::log(self, level, &message)
         }
 
-        fn config(&mut self) -> wasmtime::Result<Option<String>> {
+        fn config(&mut self) -> Result<Option<String>> {
             Ok(self.invocation.config.clone())
         }
 
-        fn abort(&mut self, message: String) -> wasmtime::Result<()> {
-            Err(wasmtime::Error::msg(message))
+        fn abort(&mut self, message: String) -> Result<()> {
+            Err(crate::backend::Error::msg(message))
         }
     };
 }
@@ -30,17 +30,12 @@ macro_rules! runtime_methods {
 /// The methods of `wit::Host` that take no query or patch.
 macro_rules! item_methods {
     () => {
-        fn get(
-            &mut self,
-            ns: String,
-            id: String,
-            key: Vec<u8>,
-        ) -> wasmtime::Result<Option<wit::Item>> {
+        fn get(&mut self, ns: String, id: String, key: Vec<u8>) -> Result<Option<wit::Item>> {
             let get = foreshore_model::Get { ns, id, key: key.into() };
             Ok(Session::get(self, get)?.map(Into::into))
         }
 
-        fn put(&mut self, item: wit::NewItem) -> wasmtime::Result<()> {
+        fn put(&mut self, item: wit::NewItem) -> Result<()> {
             use foreshore_model::{Expiry, Op, Put, Timestamp};
             use std::time::Duration;
             self.write(Op::Put(Put {
@@ -63,7 +58,7 @@ macro_rules! item_methods {
             id: String,
             key: Vec<u8>,
             timestamp: Option<i64>,
-        ) -> wasmtime::Result<()> {
+        ) -> Result<()> {
             use foreshore_model::{Delete, Op, Timestamp};
             let timestamp = timestamp.map(Timestamp::from_micros);
             self.write(Op::Delete(Delete { timestamp, ..Delete::new(ns, id).key(key) }))
@@ -75,7 +70,7 @@ macro_rules! item_methods {
             id: String,
             keys: wit::KeyRange,
             timestamp: Option<i64>,
-        ) -> wasmtime::Result<()> {
+        ) -> Result<()> {
             use foreshore_model::{DeleteRange, Op, Timestamp};
             self.write(Op::DeleteRange(DeleteRange {
                 from: keys.start.into(),
@@ -85,11 +80,11 @@ macro_rules! item_methods {
             }))
         }
 
-        fn caller(&mut self) -> wasmtime::Result<String> {
+        fn caller(&mut self) -> Result<String> {
             Ok(self.invocation.caller.clone())
         }
 
-        fn time(&mut self) -> wasmtime::Result<i64> {
+        fn time(&mut self) -> Result<i64> {
             Ok(self.invocation.time.as_micros())
         }
     };

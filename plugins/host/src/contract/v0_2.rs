@@ -8,22 +8,11 @@ use foreshore_model::{
     Addition, Aggregate, Error, Filter, FilterParams, Group, Hit, Op, PageToken, Patch, Query,
     Scope, Search,
 };
-use wasmtime::Result;
-use wasmtime::component::{HasSelf, Linker};
 
-use self::bindings::foreshore::plugin::{runtime, transaction as wit};
 use super::common::{conversions, item_methods, runtime_methods};
+use crate::backend::Result;
+use crate::backend::bindings::v0_2::{runtime, transaction as wit};
 use crate::session::{Session, bad_request};
-
-pub use self::bindings::{FunctionPlugin, FunctionPluginPre};
-
-mod bindings {
-    wasmtime::component::bindgen!({
-        path: "wit/0.2",
-        world: "function-plugin",
-        imports: { default: trappable },
-    });
-}
 
 // The version, and the names of interfaces, up to their patch number.
 pub const VERSION: &str = "0.2.";
@@ -32,10 +21,6 @@ pub const TRANSACTION: &str = "foreshore:plugin/transaction@0.2.";
 
 /// Nothing interrupts a parser, and a plugin could hand one all of its memory.
 const TEXT: Limit = Limit { what: "a text in a query", unit: "bytes", max: 128 << 10 };
-
-pub fn link(linker: &mut Linker<Session>) -> Result<()> {
-    FunctionPlugin::add_to_linker::<_, HasSelf<_>>(linker, |session| session)
-}
 
 impl runtime::Host for Session {
     runtime_methods!();

@@ -5,13 +5,13 @@
 
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use foreshore_model::{Error, Result};
 use parking_lot::Mutex;
 use wasmtime::Engine;
 
-pub(crate) const TICK: Duration = Duration::from_millis(1);
+use crate::limits::TICK;
+
 /// The thread outlasts the last call by this many ticks, so that a stream of short calls keeps it.
 const IDLE_TICKS: u32 = 10;
 

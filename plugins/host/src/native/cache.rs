@@ -28,19 +28,21 @@ impl Cache {
 
     pub fn load(&self, sandbox: &Sandbox, hash: &str) -> Option<Component> {
         let file = fs::read(self.dir.join(hash)).ok()?;
+        let engine = sandbox.engine();
         let (_, code) =
             file.split_first_chunk().filter(|(sum, code)| **sum == checksum(hash, code))?;
         #[expect(unsafe_code)]
         // SAFETY: Wasmtime needs bytes that it serialised, unchanged. Only `store` writes to the
         // folder, and the checksum shows them whole. It refuses those of another version or CPU.
-        let code = unsafe { wasmtime::component::Component::deserialize(sandbox.engine(), code) };
-        sandbox.link(code.ok()?).ok()
+        let code = unsafe { wasmtime::component::Component::deserialize(engine.wasmtime(), code) };
+        Component::new(sandbox.clone(), engine.link(&code.ok()?).ok()?).ok()
     }
 
     /// One hash must not be stored by two threads at once.
     pub fn store(&self, hash: &str, component: &Component) {
         let (path, partial) = (self.dir.join(hash), self.dir.join(hash).with_extension(PARTIAL));
-        let stored = component.code().serialize().map_err(io::Error::other).and_then(|code| {
+        let code = component.exports().code().serialize();
+        let stored = code.map_err(io::Error::other).and_then(|code| {
             fs::create_dir_all(&self.dir)?;
             let mut file = fs::File::create(&partial)?;
             io::Write::write_all(&mut file, &checksum(hash, &code))?;

@@ -1,0 +1,3 @@
+mod abi;
+mod metering;
+mod plan;
