@@ -10,6 +10,7 @@ use rand::{Rng, SeedableRng};
 use rusqlite::Connection;
 
 use crate::items::{ordered_id, write_all};
+use crate::peers::Sqlite;
 use crate::report::{Bench, Figure, Target, Unit};
 use crate::rounds::Series;
 
@@ -80,10 +81,9 @@ async fn on_edge(edge: &Db, terms: &str) -> Totals {
 }
 
 fn load(path: &Path, count: u64) -> rusqlite::Result<Connection> {
-    let db = Connection::open(path)?;
+    let db = Sqlite::connect(path)?;
     db.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA mmap_size = 1000000000; PRAGMA cache_size = -500000;
-         PRAGMA temp_store = MEMORY;
+        "PRAGMA temp_store = MEMORY;
          CREATE TABLE sales (id TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID; BEGIN",
     )?;
     let mut insert = db.prepare("INSERT INTO sales VALUES (?, ?)")?;

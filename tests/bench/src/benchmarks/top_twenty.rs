@@ -10,6 +10,7 @@ use rand::{Rng, SeedableRng};
 use rusqlite::{Connection, Statement};
 
 use crate::items::{ordered_id, write_all};
+use crate::peers::Sqlite;
 use crate::report::{Bench, Figure, Target, Unit};
 use crate::rounds::Series;
 
@@ -99,10 +100,9 @@ fn query(category: &str, way: &str) -> Query {
 }
 
 fn load(path: &Path, count: u64, categories: u64) -> rusqlite::Result<Connection> {
-    let db = Connection::open(path)?;
+    let db = Sqlite::connect(path)?;
     db.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA mmap_size = 1000000000; PRAGMA cache_size = -500000;
-         CREATE TABLE products (id TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID; BEGIN",
+        "CREATE TABLE products (id TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID; BEGIN",
     )?;
     let mut insert = db.prepare("INSERT INTO products VALUES (?, ?)")?;
     for n in 0..count {

@@ -12,11 +12,19 @@ use crate::reads::Reads;
 pub struct Sqlite(rusqlite::Connection);
 
 impl Sqlite {
-    pub fn loaded(path: &Path, count: u64) -> rusqlite::Result<Self> {
+    /// A connection with these settings, for a benchmark that makes its own tables.
+    pub fn connect(path: &Path) -> rusqlite::Result<rusqlite::Connection> {
         let db = rusqlite::Connection::open(path)?;
         db.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA mmap_size = 1000000000; PRAGMA cache_size = -500000;
-             CREATE TABLE items (id TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID; BEGIN",
+            "PRAGMA journal_mode = WAL; PRAGMA mmap_size = 1000000000; PRAGMA cache_size = -500000",
+        )?;
+        Ok(db)
+    }
+
+    pub fn loaded(path: &Path, count: u64) -> rusqlite::Result<Self> {
+        let db = Self::connect(path)?;
+        db.execute_batch(
+            "CREATE TABLE items (id TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID; BEGIN",
         )?;
         let mut insert = db.prepare("INSERT INTO items VALUES (?, ?)")?;
         for n in 0..count {
