@@ -5,7 +5,9 @@
 //! only leaves items out, so a forged one reads nothing outside its query.
 //!
 //! A long sort key would not fit in a URL. Its token has the key's start and, after the zero, its
-//! digest. The rest is read from the item again.
+//! digest. The rest is read from the item again. If that has changed, the start still places every
+//! key that starts otherwise, and the digest every equal one. No token of bounded size could place
+//! a different key with the same start, so one of those is an error.
 
 use std::cmp::Ordering;
 
@@ -78,8 +80,8 @@ fn mark(is_reversed: bool) -> u8 {
 pub(super) enum After {
     Nothing,
     Place(Place),
-    /// Only the start of the sort key is known, because its item has changed.
-    Shortened(Place),
+    /// Only the start of the sort key and its digest are known, because its item has changed.
+    Shortened(Place, [u8; 32]),
 }
 
 impl After {
@@ -98,7 +100,7 @@ impl After {
         let value = source.item(&place.row_key)?.map(|item| source.value(&item)).transpose()?;
         Ok(match value.map(|value| order.key(&value)).filter(|key| key.digest() == digest) {
             Some(key) => Self::Place(Place { key, ..place }),
-            None => Self::Shortened(place),
+            None => Self::Shortened(place, digest),
         })
     }
 
@@ -111,11 +113,18 @@ impl After {
     pub fn admits(&self, place: &Place) -> Result<bool> {
         match self {
             Self::Nothing => Ok(true),
-            Self::Shortened(last) if place.key.0.starts_with(&last.key.0) => Err(Error::invalid(
-                "the last item of the previous page has changed, and the values that it was sorted \
-                 by are too long for its token to say where it was; start again",
-            )),
-            Self::Place(last) | Self::Shortened(last) => Ok(last < place),
+            Self::Shortened(last, digest) if place.key.0.starts_with(&last.key.0) => {
+                // The item that the token names has moved a little, and has been seen.
+                if place.row_key == last.row_key || place.key.digest() == *digest {
+                    return Ok(last.directed(last.row_key.cmp(&place.row_key)).is_lt());
+                }
+                Err(Error::invalid(format!(
+                    "the last item of the previous page has been changed or deleted, and another \
+                     item's sort values differ from its own only after the first {TOKEN_KEY_BYTES} \
+                     bytes, which are all that a token holds; start again, or order by shorter values"
+                )))
+            }
+            Self::Place(last) | Self::Shortened(last, _) => Ok(last < place),
         }
     }
 }

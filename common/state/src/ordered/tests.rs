@@ -318,9 +318,40 @@ fn long_texts_are_ordered_exactly_and_their_tokens_stay_short() {
     assert_eq!((ids(&first), ids(&store.page(&rest).unwrap())), (vec!["b"], vec!["c", "a"]));
 
     let without_b = Counted::new(Vec::new(), [items[0], items[2]].map(item));
-    assert!(without_b.page(&rest).unwrap_err().message().contains("start again"));
+    let error = without_b.page(&rest).unwrap_err();
+    assert!(error.message().contains("differ from its own only after the first 1024 bytes"));
     let short = [("a", r#""w""#), ("z", r#""y""#)].map(|(id, json)| (id.into(), json.into()));
     assert_eq!(ids(&Counted::new(Vec::new(), short).page(&rest).unwrap()), ["z"]);
+}
+
+#[test]
+fn paging_by_long_texts_goes_on_whatever_becomes_of_the_last_item_and_however_many_tie() {
+    let item = |id: &str, letter: &str, end: &str| {
+        (id.to_owned(), format!(r#""{}{end}""#, letter.repeat(2_000)))
+    };
+    let others = [("a", "w"), ("b", "x"), ("d", "x"), ("e", "y")].map(|(id, it)| item(id, it, "5"));
+    for (order, reverse, expected) in [
+        ("$", false, ["d", "e"]),
+        ("$", true, ["b", "a"]),
+        ("$ desc", false, ["d", "a"]),
+        ("$ desc", true, ["b", "e"]),
+    ] {
+        for is_indexed in [false, true] {
+            let with_c = |end: Option<&str>| {
+                let c = end.map(|end| item("c", "x", end));
+                let indexes = Vec::from_iter(is_indexed.then(|| index("$", 2)));
+                Counted::new(indexes, others.iter().cloned().chain(c))
+            };
+            let query = Query { reverse, ..query("n", "", order) };
+            let first = with_c(Some("5")).page(&query.clone().limit(3)).unwrap();
+            assert_eq!(ids(&first)[2], "c");
+            let rest = query.resume(first.next.unwrap());
+            for end in [Some("5"), Some("1"), Some("9"), None] {
+                let page = with_c(end).page(&rest).unwrap();
+                assert_eq!(ids(&page), expected, "{order}, {reverse}, {end:?}");
+            }
+        }
+    }
 }
 
 #[test]
