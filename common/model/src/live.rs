@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Item, Position, Result};
+use crate::{Error, Item, Position, Result, limits};
 
 /// One step in changing a list of items. Its indexes count from zero, in the list as the steps before
 /// it have left it.
@@ -91,6 +91,19 @@ impl LiveChange {
 pub struct LiveUpdate {
     pub position: Position,
     pub changes: Vec<LiveChange>,
+}
+
+impl LiveUpdate {
+    /// About the memory that it takes, encoded or not.
+    pub fn weight(&self) -> usize {
+        let weight = |change: &LiveChange| match change {
+            LiveChange::Insert { item, .. }
+            | LiveChange::Update { item, .. }
+            | LiveChange::Move { item, .. } => item.weight(),
+            LiveChange::Remove { id, key, .. } => id.len() + key.len() + limits::ENVELOPE,
+        };
+        self.changes.iter().map(weight).sum()
+    }
 }
 
 /// A live query's result at one moment, and how it differs from the one before.

@@ -5,7 +5,6 @@
 //! much to read.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use foreshore_model::{Error, Filter, LiveUpdate, Query, Restriction, Result, Scope, limits};
@@ -17,6 +16,7 @@ use tokio::time::{Instant, timeout};
 
 use super::Reads;
 use super::freshness::{Subject, after_pending_writes, fresh_view, upstream_error};
+use super::live_budget::Reservation;
 use super::live_subscription::LiveSubscription;
 use super::live_watch::WatchOwner;
 use crate::node::boxed;
@@ -30,39 +30,6 @@ pub type Updates = BoxStream<'static, Result<LiveUpdate>>;
 const CLOCK_CHECK: Duration = Duration::from_secs(5);
 /// How long a query waits for a dispatcher that is far behind, before it looks again.
 const DISPATCHER_CHECK: Duration = Duration::from_millis(50);
-/// All of a node's live queries may hold this much, however small its memory budget.
-const LEAST_BUDGET: usize = 32 << 20;
-/// A quarter of the budget is kept for queries up to this size. Otherwise a few large ones, whose
-/// readers may have stopped, could make all the others fail.
-const SMALL_QUERY: usize = 256 << 10;
-
-/// The memory that all of a node's live queries hold.
-pub(super) struct LiveBudget {
-    used: AtomicUsize,
-    max: usize,
-}
-
-impl LiveBudget {
-    pub fn new(bytes: u64) -> Self {
-        let max = bytes.try_into().unwrap_or(usize::MAX).max(LEAST_BUDGET);
-        Self { used: AtomicUsize::new(0), max }
-    }
-
-    /// Changes one query's share. Only a query that grows can be refused.
-    fn resize(&self, share: &mut usize, bytes: usize) -> Result<()> {
-        let before = std::mem::replace(share, bytes);
-        let max = if bytes <= SMALL_QUERY { self.max } else { self.max / 4 * 3 };
-        if bytes <= before {
-            self.used.fetch_sub(before - bytes, Relaxed);
-        } else if self.used.fetch_add(bytes - before, Relaxed) + (bytes - before) > max {
-            return Err(Error::unavailable(
-                "the node's live queries hold all the memory that they may; \
-                 close some, lower their limits, or raise the node's memory budget",
-            ));
-        }
-        Ok(())
-    }
-}
 
 impl<N: Node> Reads<N> {
     /// Returns once it has the first result.
@@ -88,11 +55,12 @@ impl<N: Node> Reads<N> {
         drop(view);
         let (subscription, view) =
             LiveSubscription::new(node.dispatcher().clone(), &subject, equality, &owner)?;
+        let (memory, unsent) = (self.reserve_for(&cx), self.reserve_for(&cx));
         let mut driver =
-            Driver { reads: self.clone(), owner, subject, restriction, subscription, share: 0 };
+            Driver { reads: self.clone(), owner, subject, restriction, subscription, memory };
         let (first, query) = driver.refresh(query, view, Some(cx.deadline)).await?;
         let later = stream::try_unfold((driver, query), Driver::next);
-        Ok(stream::iter([Ok(first)]).chain(later).boxed())
+        unsent.hold_each(first, later.boxed())
     }
 
     async fn live_upstream(
@@ -113,7 +81,12 @@ impl<N: Node> Reads<N> {
             check_grant(&*node, &node.view(), &owner, (&subject, restriction.as_deref()))
                 .and(update)
         };
-        Ok(stream::iter([Ok(first)]).chain(updates.map(checked)).boxed())
+        self.reserve_for(&cx).hold_each(first, updates.map(checked).boxed())
+    }
+
+    /// A forwarded query counts against its author, so that a relay's clients each have a share.
+    fn reserve_for(&self, cx: &RequestContext) -> Reservation {
+        self.live_budget.reserve_for(cx.caller.chain.first().map(String::as_str))
     }
 }
 
@@ -138,8 +111,8 @@ struct Driver<N: Node> {
     subject: Scope,
     restriction: Option<Arc<Restriction>>,
     subscription: LiveSubscription<N::Snapshot>,
-    /// What it holds of the [`LiveBudget`].
-    share: usize,
+    /// For the query's result and its reserve.
+    memory: Reservation,
 }
 
 /// A query moves to a blocking thread and back, so it is kept apart from its driver.
@@ -178,7 +151,7 @@ impl<N: Node> Driver<N> {
         deadline: Option<Instant>,
     ) -> BoxFuture<'_, Result<(LiveUpdate, Box<LiveQuery>)>> {
         Box::pin(async move {
-            let Self { reads, owner, subject, restriction, share, .. } = self;
+            let Self { reads, owner, subject, restriction, memory, .. } = self;
             check_grant(&*reads.node, &view, owner, (&*subject, restriction.as_deref()))?;
             if !view.holds_matches(subject, query.query()) {
                 return Err(Error::unavailable(
@@ -189,9 +162,9 @@ impl<N: Node> Driver<N> {
             let deadline = deadline.map_or(too_old, |deadline| deadline.min(too_old));
             let mut is_current = query.step_at_once(&view.reader(now))?;
             loop {
-                // While it runs again it still has the last result, so it keeps its share.
-                let bytes = query.weight().max(if is_current { 0 } else { *share });
-                reads.live_budget.resize(share, bytes)?;
+                // While it runs again it still has the last result, so it gives nothing back.
+                let bytes = query.weight().max(if is_current { 0 } else { memory.bytes() });
+                memory.resize(bytes)?;
                 if is_current {
                     let changes = query.take_changes();
                     return Ok((LiveUpdate { position: view.position(), changes }, query));
@@ -210,31 +183,5 @@ impl<N: Node> Driver<N> {
                 (is_current, query) = reads.scan_slice(deadline, slice).await?;
             }
         })
-    }
-}
-
-impl<N: Node> Drop for Driver<N> {
-    fn drop(&mut self) {
-        self.reads.live_budget.resize(&mut self.share, 0).ok();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_query_that_grows_is_refused_and_large_ones_leave_room_for_small_ones() {
-        let (budget, mut large, mut refused) = (LiveBudget::new(0), 0, 0);
-        budget.resize(&mut large, LEAST_BUDGET / 4 * 3).unwrap();
-        assert!(budget.resize(&mut refused, SMALL_QUERY + 1).is_err());
-        budget.resize(&mut refused, 0).unwrap();
-        for _ in 0..LEAST_BUDGET / 4 / SMALL_QUERY {
-            budget.resize(&mut 0, SMALL_QUERY).unwrap();
-        }
-        assert!(budget.resize(&mut refused, 10).is_err());
-        budget.resize(&mut large, LEAST_BUDGET / 4 * 3 - 1).unwrap();
-        budget.resize(&mut refused, 0).unwrap();
-        budget.resize(&mut refused, 1).unwrap();
     }
 }

@@ -7,6 +7,7 @@
 mod aggregate;
 pub(crate) mod freshness;
 pub(crate) mod get;
+mod live_budget;
 pub(crate) mod live_query;
 pub(crate) mod live_subscription;
 pub(crate) mod live_watch;
@@ -27,8 +28,9 @@ use tokio::time::{Instant, timeout_at};
 
 use self::freshness::{Subject, after_pending_writes, fresh_view, knows_namespace, upstream_error};
 use self::get::get_item;
-use self::live_query::LiveBudget;
+use self::live_budget::LiveBudget;
 use self::optional::{RunAggregate, RunSearch};
+pub(crate) use self::search::without_text_indexes;
 use crate::node::boxed;
 use crate::{Node, RequestContext, blocking, forward};
 
@@ -49,7 +51,7 @@ pub(crate) struct Reads<N: Node> {
     searches: Arc<Semaphore>,
     /// For watches that are behind. They get half the processors, and read a page each in rotation.
     watches: Arc<Semaphore>,
-    live_budget: LiveBudget,
+    live_budget: Arc<LiveBudget>,
     aggregate: OnceLock<RunAggregate<N>>,
     search: OnceLock<RunSearch<N>>,
 }

@@ -65,3 +65,11 @@ impl<N: Node> Reads<N> {
         Ok(Reply::Indexes(statuses.into()))
     }
 }
+
+/// For a client that does not know text indexes, and so could read none of a list that has one.
+pub(crate) fn without_text_indexes(mut reply: Reply) -> Reply {
+    if let Reply::Indexes(statuses) = &mut reply {
+        statuses.retain(|status| !matches!(status.index, foreshore_model::Index::Text(_)));
+    }
+    reply
+}

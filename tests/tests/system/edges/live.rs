@@ -270,6 +270,39 @@ async fn a_reader_that_has_stopped_gets_the_latest_result_and_large_values_come_
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_member_that_opens_all_the_live_queries_it_can_leaves_room_for_another() {
+    let cluster = cluster(&[]).await;
+    for (id, bytes) in [("large", 1_000_000), ("small", 250_000)] {
+        put(&cluster.admin, "stock", id, json!("x".repeat(bytes))).await;
+    }
+    let flags = ["--memory-budget", "64MiB"];
+    let (edge, _) = synced_edge(&cluster, "edge", Grant::everything(), &flags).await;
+    let address = edge.address.to_string();
+    let greedy = cluster.client("greedy", grant("stock", ""), Some(&address)).await;
+    let other = cluster.client("other", grant("stock", ""), Some(&address)).await;
+
+    // The client repeats a refused query until its timeout.
+    let (hasty, mut open) = (greedy.with_timeout(Duration::from_secs(2)), Vec::new());
+    for scope in ["stock/large", "stock/small"] {
+        for attempt in 1.. {
+            match hasty.live(all(scope)).await {
+                Ok(results) => open.push(results),
+                Err(error) if error.message().contains("live queries") => break,
+                Err(error) => assert!(error.is_transient(), "{error}"),
+            }
+            assert!(attempt < 64, "nothing was refused");
+        }
+    }
+    assert!(open.len() >= 20, "only {} were opened", open.len());
+    let mut small = Followed::open(&other, all("stock/small")).await;
+    put(&cluster.admin, "stock", "smaller", 1).await;
+    assert_eq!(small.catch_up().await, "small smaller");
+
+    drop(open);
+    Followed::open(&greedy, all("stock/large")).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn the_command_prints_the_result_and_then_each_change() {
     let cluster = cluster(&[]).await;
     put(&cluster.admin, "stock", "tea", product(1, 5)).await;
