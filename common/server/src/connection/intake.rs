@@ -50,7 +50,7 @@ trait RunMember: Sized {
     /// The most in a run.
     const MOST: usize;
 
-    /// None if the request is of another kind, or cannot be in a run.
+    /// None if the request is of another kind.
     fn of(request: Request, context: Context) -> Option<Self>;
 }
 
@@ -59,7 +59,7 @@ impl RunMember for Attempt {
 
     fn of(request: Request, context: Context) -> Option<Self> {
         let Request::Write(write) = request else { return None };
-        Self::joins_a_run(&write, &context).then(|| Self::new(write, &context))
+        Some(Self::new(write, &context))
     }
 }
 
@@ -68,7 +68,7 @@ impl RunMember for (Call, Context) {
 
     fn of(request: Request, context: Context) -> Option<Self> {
         let Request::Call(call) = request else { return None };
-        context.via.is_empty().then_some((call, context))
+        Some((call, context))
     }
 }
 
@@ -77,7 +77,7 @@ impl<T> Run<T> {
         self.arrived + Duration::from_millis(self.timeout_ms.into())
     }
 
-    /// Adds a request, if it can be in this run.
+    /// Adds a request, if it is of this run's kind.
     fn add(&mut self, RequestFrame { id, timeout_ms, context, request }: RequestFrame) -> bool
     where
         T: RunMember,
@@ -117,18 +117,17 @@ impl<'a, N: Node> Intake<'a, N> {
             return Ok(Incoming::End(Some(frame)));
         }
         let takes_runs = || self.connection.service.takes_runs();
-        if matches!(&frame.request, Request::Write(it) if Attempt::joins_a_run(it, &frame.context))
-            && takes_runs()
-        {
+        if matches!(frame.request, Request::Write(_)) && takes_runs() {
             let views = self.connection.service.node.views();
             let validating = Some(&views.borrow().replica.catalog)
                 .filter(|catalog| catalog.has_validation())
                 .cloned();
-            let joins = |next: &Request| match (&validating, next) {
-                (Some(catalog), Request::Write(it)) => !Attempt::is_slow_to_validate(it, catalog),
-                _ => true,
+            let joins = |next: &RequestFrame| {
+                let Request::Write(write) = &next.request else { return false };
+                Attempt::joins_a_run(write, &next.context)
+                    && validating.as_ref().is_none_or(|it| !Attempt::is_slow_to_validate(write, it))
             };
-            if joins(&frame.request) {
+            if joins(&frame) {
                 let cost = (RUN_COST, |len| Some(request_cost(len)));
                 return Ok(Incoming::Writes(self.take_run(frame, arrived, admitted, cost, joins)));
             }
@@ -137,12 +136,11 @@ impl<'a, N: Node> Intake<'a, N> {
         let admitted = budget.grow(admitted, reply_bytes).await;
         // Only small calls form runs, so each is admitted for its reply.
         let cost = |len| (request_cost(len) <= reply_bytes).then_some(reply_bytes);
-        if matches!(&frame.request, Request::Call(_) if frame.context.via.is_empty())
-            && cost(len).is_some()
-            && self.reader.has_frame()
-            && takes_runs()
-        {
-            let run = self.take_run(frame, arrived, admitted, (usize::MAX, cost), |_| true);
+        let joins = |next: &RequestFrame| {
+            matches!(next.request, Request::Call(_)) && next.context.via.is_empty()
+        };
+        if joins(&frame) && cost(len).is_some() && self.reader.has_frame() && takes_runs() {
+            let run = self.take_run(frame, arrived, admitted, (usize::MAX, cost), joins);
             return Ok(Incoming::Calls(run, reply_bytes));
         }
         let deadline = arrived + Duration::from_millis(frame.timeout_ms.into());
@@ -209,7 +207,7 @@ impl<'a, N: Node> Intake<'a, N> {
         arrived: Instant,
         admitted: Admitted,
         (most_cost, cost_of): (usize, impl Fn(usize) -> Option<usize>),
-        joins: impl Fn(&Request) -> bool,
+        joins: impl Fn(&RequestFrame) -> bool,
     ) -> Run<T> {
         let (room, timeout_ms) = (admitted.room_beside().min(most_cost), first.timeout_ms);
         // Each frame that fits, with the cost of all up to it.
@@ -226,7 +224,7 @@ impl<'a, N: Node> Intake<'a, N> {
         // The frame that ends the run stays in the buffer, to be read again or refused.
         let joined = behind().take_while(|(body, _)| match decode_request(body) {
             Ok(next) if next.timeout_ms.abs_diff(timeout_ms) <= timeout_ms / 32 => {
-                joins(&next.request) && run.add(next)
+                joins(&next) && run.add(next)
             }
             _ => false,
         });

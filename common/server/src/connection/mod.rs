@@ -23,6 +23,7 @@ use crate::Node;
 use crate::admission::{Admitted, ConnectionBudget, Lane};
 use crate::caller::Identity;
 use crate::feed::Prompts;
+use crate::reads::without_text_indexes;
 use crate::service::Service;
 
 /// A peer that transfers nothing for this long, while it holds memory, is disconnected.
@@ -51,7 +52,8 @@ pub(crate) struct Connection<N: Node> {
 }
 
 impl<N: Node> Connection<N> {
-    /// As [`Service::answer`], with the checks of the tokens that requests can bring.
+    /// As [`Service::answer`], with the checks of the tokens that requests can bring, and in a form
+    /// that the peer can read.
     async fn answer(
         &self,
         request: Request,
@@ -66,7 +68,8 @@ impl<N: Node> Connection<N> {
         }
         let forwarded = service.forwarded(identity, &context, deadline).await?;
         let identity = forwarded.as_ref().unwrap_or(identity);
-        service.answer(identity, request, context, deadline, lane).await
+        let reply = service.answer(identity, request, context, deadline, lane).await?;
+        Ok(if self.reads_text_indexes { reply } else { without_text_indexes(reply) })
     }
 }
 

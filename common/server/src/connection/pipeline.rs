@@ -239,11 +239,7 @@ impl<N: Node> Connection<N> {
         self.tasks.spawn(async move {
             let _unanswered = unanswered;
             let timing = connection.service.meters.start(request.rules().kind);
-            let mut reply = connection.answer(request, context, deadline, admitted.lane()).await;
-            // A client that does not know their kind could read none of the list.
-            if let (Ok(Reply::Indexes(all)), false) = (&mut reply, connection.reads_text_indexes) {
-                all.retain(|it| !matches!(it.index, foreshore_model::Index::Text(_)));
-            }
+            let reply = connection.answer(request, context, deadline, admitted.lane()).await;
             timing.stop(&reply);
             let answer = connection.encode(id, reply, admitted).await;
             // If the stream has gone, so has anyone who wanted this.

@@ -10,6 +10,7 @@ use foreshore_model::{Error, Query, Result, Watch};
 use foreshore_net::{FrameReader, FrameWriter};
 use foreshore_protocol::{Context, Reply, ReplyFrame, Request, RequestFrame, Topic};
 use futures::TryStreamExt;
+use futures::stream::BoxStream;
 use tokio::time::Instant;
 
 use super::Connection;
@@ -125,13 +126,8 @@ impl<N: Node> Connection<N> {
         (id, writer): (u64, &mut FrameWriter),
     ) -> Result<()> {
         let (identity, guard) = self.opener(&context, deadline).await?;
-        let mut pages =
-            guard.wrap(self.service.snapshot(&identity, query, context, deadline).await?);
-        while let Some(page) = pages.try_next().await? {
-            writer.push_reply(id, &Reply::Page(page))?;
-            writer.flush().await?;
-        }
-        Ok(())
+        let pages = self.service.snapshot(&identity, query, context, deadline).await?;
+        send_each(guard.wrap(pages), Reply::Page, (id, writer)).await
     }
 
     async fn live(
@@ -142,12 +138,8 @@ impl<N: Node> Connection<N> {
         (id, writer): (u64, &mut FrameWriter),
     ) -> Result<()> {
         let (identity, guard) = self.opener(&context, deadline).await?;
-        let mut updates = guard.wrap(self.service.live(&identity, query, context, deadline).await?);
-        while let Some(update) = updates.try_next().await? {
-            writer.push_reply(id, &Reply::Live(update))?;
-            writer.flush().await?;
-        }
-        Ok(())
+        let updates = self.service.live(&identity, query, context, deadline).await?;
+        send_each(guard.wrap(updates), Reply::Live, (id, writer)).await
     }
 
     async fn watch(
@@ -168,4 +160,17 @@ impl<N: Node> Connection<N> {
         }
         Ok(())
     }
+}
+
+/// Asks for an item only once QUIC has taken the one before, so a slow reader holds one frame.
+async fn send_each<T>(
+    mut items: BoxStream<'static, Result<T>>,
+    reply: fn(T) -> Reply,
+    (id, writer): (u64, &mut FrameWriter),
+) -> Result<()> {
+    while let Some(item) = items.try_next().await? {
+        writer.push_reply(id, &reply(item))?;
+        writer.flush().await?;
+    }
+    Ok(())
 }
