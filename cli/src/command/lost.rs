@@ -6,7 +6,9 @@
 //! for an item that is absent, the core's log.
 //!
 //! A put names the queued patches that its value includes, so that the core does not apply them again
-//! when an edge that never had its answer delivers them.
+//! when an edge that never had its answer delivers them. If it cannot name them all, a value with a
+//! number is a conflict until every outbox has been delivered. Any other value is safe: a patch that
+//! is applied to it again leaves what it would have left had it only arrived late.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -24,7 +26,7 @@ use foreshore::{
 use foreshore_json::fields::{ItemFields, Object};
 use futures::future::try_join_all;
 use futures::stream::TryStreamExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::output;
 use crate::session::Session;
@@ -48,6 +50,9 @@ pub struct ApplyArgs {
     /// Only show what would happen
     #[arg(long)]
     dry_run: bool,
+    /// Every edge has synced since the restore, so no outbox holds a patch that a lost value includes
+    #[arg(long)]
+    synced: bool,
     /// Also write the conflicts, over whatever is newer
     #[arg(long)]
     force: bool,
@@ -95,6 +100,16 @@ struct Lost {
     is_delete: bool,
     /// The nonces of the queued patches that the value includes, oldest first.
     patches: Vec<u64>,
+    /// It may include an addition that is not among them.
+    has_unlisted_additions: bool,
+}
+
+fn has_number(value: &Value) -> bool {
+    match value {
+        Value::Array(elements) => elements.iter().any(has_number),
+        Value::Object(fields) => fields.values().any(has_number),
+        scalar => scalar.is_number(),
+    }
 }
 
 impl Lost {
@@ -117,7 +132,12 @@ impl Lost {
         let patches = object.get("patches").map_or("[]", |it| it.get());
         let patches = serde_json::from_str(patches)
             .map_err(|_| Error::invalid("\"patches\" is not a list of whole numbers"))?;
-        Ok(Self { since, item, is_delete: delete.is_some(), patches })
+        // An edge of format 1 receives the results of patches, and lists none.
+        let has_unlisted_additions = (since.is_none() || object.get("unlisted_patches").is_some())
+            && format == Format::Json
+            && delete.is_none()
+            && serde_json::from_slice::<Value>(&item.value).ok().is_none_or(|it| has_number(&it));
+        Ok(Self { since, item, is_delete: delete.is_some(), patches, has_unlisted_additions })
     }
 
     /// What its patches add to the weight of a put.
@@ -131,10 +151,14 @@ impl Lost {
         self.weight_of_patches(ns) > PATCH_BYTES
     }
 
-    fn is_in_effect(&self, current: Option<&Item>) -> bool {
+    fn is_in_effect(&self, current: Option<&Item>, since: Option<Position>) -> bool {
         current.map_or(self.is_delete, |it| {
             let Item { value, vector, expires_at, .. } = &self.item;
+            // Patches that cancel out leave the value as it was, and the core must still learn of them.
+            let lacks_patches = !self.patches.is_empty()
+                && since.is_some_and(|since| it.version.0.seq <= since.seq);
             !self.is_delete
+                && !lacks_patches
                 && (&it.value, &it.vector, &it.expires_at) == (value, vector, expires_at)
         })
     }
@@ -224,6 +248,8 @@ struct Recovery<'a> {
 }
 
 const WRITTEN_SINCE: &str = "it has been written since";
+const MAY_COUNT_TWICE: &str =
+    "it may include a patch that is still in an outbox; sync every edge, and then give --synced";
 
 impl Recovery<'_> {
     async fn apply_file(&mut self, path: &Path) -> Result<()> {
@@ -290,13 +316,17 @@ impl Recovery<'_> {
         let (mut write, mut written) = (Write::new().independent(), Vec::new());
         for (lost, current) in batch.iter().zip(&current) {
             let current = current.as_ref();
-            if lost.is_in_effect(current) {
+            if lost.is_in_effect(current, since) {
                 self.counts.unchanged += 1;
                 continue;
             }
             let op = match self.args.force {
                 true => Ok(lost.op(&ns.name, ns.rules.require_timestamp, None)),
-                false => unless_changed(lost, current, ns, (since, deletes)),
+                false => unless_changed(lost, current, ns, (since, deletes)).and_then(|op| {
+                    let is_unsafe =
+                        lost.has_unlisted_additions || lost.has_too_many_patches(&ns.name);
+                    if is_unsafe && !self.args.synced { Err(MAY_COUNT_TWICE) } else { Ok(op) }
+                }),
             };
             match op {
                 Ok(op) => {
@@ -383,15 +413,11 @@ fn unless_changed(
     if deletes.was_dropped {
         return Err("its namespace has been dropped since");
     }
-    if lost.has_too_many_patches(&ns.name) {
-        return Err(
-            "it includes too many queued patches to record; sync every edge before --force",
-        );
-    }
     if ns.mode == Mode::Timestamp {
         // A patch that was queued long ago is stamped early, however late it was applied.
         let may_be_patched = |it: &Item| {
-            !lost.patches.is_empty() && since.is_none_or(|since| it.version.0.seq > since.seq)
+            (lost.has_unlisted_additions || !lost.patches.is_empty())
+                && since.is_none_or(|since| it.version.0.seq > since.seq)
         };
         let is_superseded =
             current.is_some_and(|it| it.timestamp > lost.item.timestamp || may_be_patched(it));

@@ -9,7 +9,8 @@
 //! ```
 //!
 //! A put's line also lists, in `patches`, the queued patches that the lost commits applied to it.
-//! Another edge may still have one in its outbox, and the core must not apply it on top again.
+//! Another edge may still have one in its outbox, and the core must not apply it on top again. The
+//! line has `"unlisted_patches":true` if the edge cannot be sure that the list is complete.
 //!
 //! A line wraps its item, so that `import` refuses it and cannot overwrite something newer. The
 //! edge's status points to the files until the operator removes them.
@@ -21,7 +22,9 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::item_json::write_item;
 use foreshore_model::merge::Cell;
-use foreshore_model::{Item, Namespace, Position, Query, Result, Scope, Scopes, Timestamp, limits};
+use foreshore_model::{
+    Format, Item, Namespace, Position, Query, Result, Scope, Scopes, Timestamp, limits,
+};
 use foreshore_state::{KeyRange, Reader, Snapshot, View, keys};
 
 use crate::storage::Storage;
@@ -44,9 +47,8 @@ pub(crate) fn save(
             let mut keep = |verb: &str, item: &Item| {
                 let mut line = format!(r#"{{"since":"{since}","{verb}":"#).into_bytes();
                 write_item(&mut line, item, ns.format);
-                let patches = fork.commits.patches.get(&keys::item(ns, &item.id, &item.key));
-                if let Some(nonces) = patches.filter(|_| verb == "put") {
-                    line.extend(format!(r#","patches":{nonces:?}"#).bytes());
+                if verb == "put" && ns.format == Format::Json {
+                    fork.write_patches(&mut line, ns, item);
                 }
                 line.extend(b"}\n");
                 total += 1;
@@ -70,6 +72,18 @@ struct Fork<'a, Old, New> {
 impl<Old: Snapshot, New: Snapshot> Fork<'_, Old, New> {
     fn old_reader(&self) -> Reader<'_, Old> {
         Reader { pending: None, ..self.old.reader(self.now) }
+    }
+
+    fn write_patches(&self, line: &mut Vec<u8>, ns: &Namespace, item: &Item) {
+        let (commits, key) = (&self.commits, keys::item(ns, &item.id, &item.key));
+        if let Some(nonces) = commits.patches.get(&key) {
+            line.extend(format!(r#","patches":{nonces:?}"#).bytes());
+        }
+        // Under a filter, the edge is sent nothing of an item while it does not match.
+        let is_followed = self.old.held.as_ref().is_some_and(|it| it.covers(&ns.name, &item.id));
+        if !(commits.is_complete && is_followed) || commits.with_stored_markers.contains(&key) {
+            line.extend(br#","unlisted_patches":true"#);
+        }
     }
 
     fn lost_puts(&self, ns: &Namespace, mut keep: impl FnMut(&Item) -> Result<()>) -> Result<()> {
@@ -137,15 +151,20 @@ fn each_item(
 /// What the lost commits did that no state shows, as far as the edge's log still has them.
 #[derive(Default)]
 struct LostCommits {
+    /// The log has them all.
+    is_complete: bool,
     deleted_keys: BTreeSet<Bytes>,
     deleted_ranges: Vec<KeyRange>,
     /// The nonces of the queued patches that they applied, by item.
     patches: BTreeMap<Bytes, Vec<u64>>,
+    /// The items whose patches the core knew by a stored marker. A named patch may have been queued
+    /// again under any nonce.
+    with_stored_markers: BTreeSet<Bytes>,
 }
 
 impl LostCommits {
     fn after(since: Position, view: &View<impl Snapshot>) -> Result<Self> {
-        let mut lost = Self::default();
+        let mut lost = Self { is_complete: view.log_floor().seq <= since.seq, ..Self::default() };
         let mut position = std::cmp::max_by_key(since, view.log_floor(), |it| it.seq);
         while position != view.position() {
             let batch = view.log_after(position, limits::PAGE_BYTES)?;
@@ -174,21 +193,27 @@ impl LostCommits {
 
     /// A marker names a record, so it counts for each item that its commit wrote there.
     fn note_patches(&mut self, effects: &[Effect]) -> Result<()> {
-        let (mut items, mut markers) = (BTreeSet::<Bytes>::new(), BTreeMap::<&Bytes, u64>::new());
+        let (mut items, mut markers) = (BTreeSet::<Bytes>::new(), BTreeMap::new());
         for effect in effects {
             match effect {
                 Effect::Item { key, .. } => {
                     items.insert(key.clone());
                 }
-                Effect::Row { key, row: None } => {
-                    markers.extend(keys::patch_marked_by(key).map(|nonce| (key, nonce)));
+                Effect::Row { key, row } => {
+                    let nonce = keys::patch_marked_by(key);
+                    markers.extend(nonce.map(|nonce| (key, (nonce, row.is_some()))));
                 }
                 _ => {}
             }
         }
-        for (marker, nonce) in markers {
+        for (marker, (nonce, is_stored)) in markers {
             for item in items.range(keys::items_beside(marker)?) {
-                self.patches.entry(Bytes::copy_from_slice(item)).or_default().push(nonce);
+                let item = Bytes::copy_from_slice(item);
+                if is_stored {
+                    self.with_stored_markers.insert(item);
+                } else {
+                    self.patches.entry(item).or_default().push(nonce);
+                }
             }
         }
         Ok(())

@@ -1,9 +1,12 @@
 //! Bringing back what a restore lost, without overwriting what has been written since.
 
-use foreshore::{Delete, DeleteRange};
+use foreshore::{Delete, DeleteRange, Patch};
+use foreshore_tests::Cli;
 use serde_json::json;
 
 use super::*;
+
+const NAMESPACES: [&str; 2] = ["stock", "notes"];
 
 /// Runs `lost` while the edge follows, and then `since` on a core that has lost all of that.
 async fn fork(
@@ -11,7 +14,17 @@ async fn fork(
     lost: impl AsyncFnOnce(&Db),
     since: impl AsyncFnOnce(&Db),
 ) -> String {
-    let (mut edge, db) = synced_edge(cluster, "edge", Grant::everything(), &[]).await;
+    fork_with(cluster, &[], lost, since).await
+}
+
+/// As [`fork`], with flags for the edge.
+async fn fork_with(
+    cluster: &mut Cluster,
+    flags: &[&str],
+    lost: impl AsyncFnOnce(&Db),
+    since: impl AsyncFnOnce(&Db),
+) -> String {
+    let (mut edge, db) = synced_edge(cluster, "edge", Grant::everything(), flags).await;
     cluster.core.stop();
     copy_folder(&cluster.core.dir, &cluster.path("backup"));
     cluster.core.start();
@@ -35,7 +48,6 @@ async fn contents(db: &Db, ns: &str) -> String {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn lost_writes_are_applied_unless_their_items_have_changed_since() {
-    const NAMESPACES: [&str; 2] = ["stock", "notes"];
     let mut cluster = cluster(&[]).await;
     for ns in NAMESPACES {
         for id in ["both", "cleared", "deleted", "gone", "kept", "put", "revived", "untouched"] {
@@ -96,27 +108,42 @@ async fn lost_writes_are_applied_unless_their_items_have_changed_since() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_patch_that_a_recovered_value_includes_is_not_applied_again_from_an_outbox() {
-    const NAMESPACES: [&str; 2] = ["stock", "notes"];
-    let mut cluster = cluster(&[]).await;
+/// A stopped edge that has queued 1 to be added to the 10 of `tea`, in both namespaces. The folder
+/// `clone` is a copy of it, which never hears that the core has applied them.
+async fn till_with_an_addition(cluster: &mut Cluster) -> Process {
     for ns in NAMESPACES {
         put(&cluster.admin, ns, "tea", 10).await;
     }
-    let (mut till, db) = synced_edge(&cluster, "till", Grant::everything(), &[]).await;
-    go_offline(&mut cluster, &db).await;
+    let (mut till, db) = synced_edge(cluster, "till", Grant::everything(), &[]).await;
+    go_offline(cluster, &db).await;
     for ns in NAMESPACES {
         till.cli().ok(&["patch", ns, "tea", "--add", "$=1", "--queue"]);
     }
     till.stop();
-    // This copy of the till never hears that the core has applied them.
     copy_folder(&till.dir, &cluster.path("clone"));
     cluster.core.start();
-    let lost = async |_: &Db| {
-        till.start();
-        till.cli().ok(&["sync"]);
-        till.stop();
-    };
+    till
+}
+
+fn deliver(till: &mut Process) {
+    till.start();
+    till.cli().ok(&["sync"]);
+    till.stop();
+}
+
+/// Runs `lost apply`, and returns how many items were applied, unchanged and in conflict.
+fn apply_counts(cluster: &Cluster, args: &[&str]) -> [u64; 3] {
+    let output = cluster.core.cli().run(&[&["--json", "lost", "apply"], args].concat());
+    let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+    let counts: serde_json::Value = lines.last().unwrap().unwrap();
+    ["applied", "unchanged", "conflicts"].map(|name| counts[name].as_u64().unwrap())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_patch_that_a_recovered_value_includes_is_not_applied_again_from_an_outbox() {
+    let mut cluster = cluster(&[]).await;
+    let mut till = till_with_an_addition(&mut cluster).await;
+    let lost = async |_: &Db| deliver(&mut till);
     let folder = fork(&mut cluster, lost, async |_: &Db| {}).await;
     cluster.core.cli().ok(&["lost", "apply", &folder]);
 
@@ -130,6 +157,67 @@ async fn a_patch_that_a_recovered_value_includes_is_not_applied_again_from_an_ou
         assert_eq!(contents(&cluster.admin, ns).await, "tea=111");
         assert_eq!(contents(&db, ns).await, "tea=111");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn patches_that_cancel_out_are_not_applied_again_either() {
+    let mut cluster = cluster(&[]).await;
+    let mut till = till_with_an_addition(&mut cluster).await;
+    let lost = async |db: &Db| {
+        deliver(&mut till);
+        for ns in NAMESPACES {
+            db.write(Patch::new(ns, "tea").add("$", -1)).await.unwrap();
+        }
+    };
+    let folder = fork(&mut cluster, lost, async |_: &Db| {}).await;
+    assert_eq!(apply_counts(&cluster, &[&folder]), [2, 0, 0]);
+
+    Process::edge(cluster.path("clone"), &[]).cli().ok(&["sync"]);
+    for ns in NAMESPACES {
+        assert_eq!(contents(&cluster.admin, ns).await, "tea=10");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_total_whose_patches_the_edge_cannot_list_is_a_conflict_until_every_edge_has_synced() {
+    let mut cluster = cluster(&[]).await;
+    let (mut till, edge) = (till_with_an_addition(&mut cluster).await, cluster.path("edge"));
+    let lost = async |db: &Db| {
+        // The edge gets these writes by a copy, so its log starts after them.
+        let edge = Cli::new(&edge);
+        edge.ok(&["follow", "stock/other"]);
+        edge.ok(&["sync"]);
+        deliver(&mut till);
+        for ns in NAMESPACES {
+            put(db, ns, "jam", 7).await;
+            put(db, ns, "open", true).await;
+        }
+        edge.ok(&["follow", "stock", "notes"]);
+    };
+    let folder = fork(&mut cluster, lost, async |_: &Db| {}).await;
+    assert_eq!(apply_counts(&cluster, &[&folder]), [2, 0, 4]);
+
+    Process::edge(cluster.path("clone"), &[]).cli().ok(&["sync"]);
+    assert_eq!(apply_counts(&cluster, &[&folder, "--synced"]), [2, 4, 0]);
+    for ns in NAMESPACES {
+        assert_eq!(contents(&cluster.admin, ns).await, "jam=7 open=true tea=11");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_total_that_was_held_under_a_filter_or_had_a_named_patch_is_a_conflict() {
+    let mut cluster = cluster(&[]).await;
+    let lost = async |db: &Db| {
+        let add = |ns: &str, id: &str| Write::from(Patch::new(ns, id).add("n", 1));
+        db.write(add("notes", "filtered")).await.unwrap();
+        db.write(add("stock", "named").request_id("once")).await.unwrap();
+        db.write(add("stock", "plain")).await.unwrap();
+    };
+    let flags = ["--follow", "stock", "--follow-where", "notes", "n > 0"];
+    let folder = fork_with(&mut cluster, &flags, lost, async |_: &Db| {}).await;
+    assert_eq!(apply_counts(&cluster, &[&folder]), [1, 0, 2]);
+    assert_eq!(ids(&cluster.admin, "stock").await, ["plain"]);
+    assert_eq!(apply_counts(&cluster, &[&folder, "--synced"]), [2, 1, 0]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -169,6 +257,8 @@ async fn a_file_of_format_1_overwrites_nothing_unasked() {
 
     let (cli, apply) = (cluster.core.cli(), ["lost", "apply", folder.to_str().unwrap(), "--force"]);
     cli.run(&apply[..3]).fails(4, "--force");
+    assert_eq!(contents(&cluster.admin, "notes").await, "");
+    cli.run(&[&apply[..3], &["--synced"]].concat()).fails(4, "--force");
     assert_eq!([cli.ok(&["get", "stock", "tea"]), cli.ok(&["get", "notes", "tea"])], ["9", "7"]);
     cli.ok(&apply);
     assert_eq!(cli.ok(&["get", "stock", "tea"]), "7");
