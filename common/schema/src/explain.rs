@@ -15,7 +15,11 @@ pub(crate) fn with_rule(error: &ValidationError) -> String {
     {
         return format!("{} (rule #{place:.200}/multipleOf)", without_rule(cause));
     }
-    let keyword = cause.kind.keyword_path().map(|it| format!("/{}", it.keyword));
+    let keyword = match &cause.kind {
+        // boon misspells it.
+        ErrorKind::AdditionalProperties { .. } => Some("/additionalProperties".into()),
+        kind => kind.keyword_path().map(|it| format!("/{}", it.keyword)),
+    };
     format!("{} (rule #{place:.200}{})", without_rule(cause), keyword.unwrap_or_default())
 }
 

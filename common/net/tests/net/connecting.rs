@@ -69,7 +69,8 @@ async fn callers_share_one_session_that_keeps_the_nodes_time() {
             foreshore_protocol::SERVED_MEMBERS,
             foreshore_protocol::PATCHES,
             foreshore_protocol::ROW_FILTERS,
-            foreshore_protocol::TEXT_INDEXES
+            foreshore_protocol::TEXT_INDEXES,
+            foreshore_protocol::USERS
         ]
     );
     assert!((TIME..TIME + LONG).contains(&sessions[0].now()));
