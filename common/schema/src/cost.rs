@@ -4,8 +4,8 @@
 //! every subschema that boon could, as if each branch were taken and each keyword failed. A step stands
 //! for about 32 bytes of errors, or for the time that it takes to make them.
 //!
-//! The graph must have every edge that boon can follow. So a schema is refused if it has a reference
-//! whose target depends on anything but its own text.
+//! The graph must have every edge that boon can follow. So it takes only references that are pointers
+//! from the root, as `references` leaves them, and refuses one whose target depends on the way to it.
 
 use std::collections::{HashMap, HashSet};
 use std::ptr;
@@ -15,6 +15,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::pattern::Patterns;
+use crate::references;
 
 /// Subschemas that are being applied at once. boon recurses as deeply.
 const DEEPEST: usize = 256;
@@ -181,9 +182,14 @@ impl<'a> Graph<'a> {
                     let target = self.resolve(target)?;
                     node.in_place.push(self.place(target));
                 }
-                ("$dynamicRef" | "$recursiveRef", _) => return Err(unsupported(keyword)),
+                ("$dynamicRef" | "$recursiveRef", _) => {
+                    return Err(Error::invalid(format!(
+                        "{keyword} is not supported, since the work of a check could not be counted \
+                         beforehand; use $ref"
+                    )));
+                }
                 ("$id" | "id" | "$schema", Value::String(_)) if !is_root => {
-                    return Err(unsupported(&format!("{keyword} in a subschema")));
+                    return Err(Error::internal(format!("{keyword} was left in a subschema")));
                 }
                 ("$defs" | "definitions", Value::Object(all)) => {
                     all.values().for_each(|it| _ = self.place(it));
@@ -239,15 +245,6 @@ impl<'a> Graph<'a> {
     fn resolve(&self, reference: &str) -> Result<&'a Value> {
         let pointer = reference.strip_prefix('#').map(percent_decode_str);
         let target = pointer.and_then(|it| self.root.pointer(&it.decode_utf8().ok()?));
-        target.ok_or_else(|| {
-            Error::invalid(format!(
-                "$ref \"{reference:.200}\" is not a pointer to a part of this schema, such as \
-                 \"#/$defs/name\"; a node fetches nothing"
-            ))
-        })
+        target.ok_or_else(|| references::unresolved(reference))
     }
-}
-
-fn unsupported(what: &str) -> Error {
-    Error::invalid(format!("{what} is not supported; use $ref, as in \"#/$defs/name\""))
 }

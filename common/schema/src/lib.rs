@@ -11,6 +11,7 @@ mod cost;
 mod explain;
 mod multiples;
 mod pattern;
+mod references;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -44,6 +45,7 @@ impl Compiled {
     fn compile(text: &str) -> Result<Self> {
         json::validate(text.as_bytes())?;
         let mut document = tree::parse(text.as_bytes())?;
+        references::make_pointers(&mut document)?;
         let (costs, subschemas) = Costs::of(&document)?;
         let mut fractions = Fractions::default();
         fractions.rewrite(&mut document, &subschemas)?;

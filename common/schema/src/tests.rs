@@ -80,6 +80,52 @@ fn a_schema_that_names_a_file_is_refused_even_if_the_file_is_a_schema() {
 }
 
 #[test]
+fn a_reference_finds_an_anchor_or_a_nested_id_by_the_rules_of_its_draft() {
+    let draft = |number: u8| format!("http://json-schema.org/draft-0{number}/schema#");
+    let repeated = json!({"$id": "N", "type": "integer"});
+    for mut schema in [
+        json!({"items": {"$ref": "#n"}, "$defs": {"a/b c%": {"$anchor": "n", "type": "integer"}}}),
+        json!({"items": {"$ref": "N"}, "properties": {"a": repeated, "b": repeated}}),
+        // A bundle. Within a part that has an id, pointers and anchors are that part's own.
+        json!({
+            "$id": "https://shop.example/v1/list",
+            "items": {"$ref": "/v1/parts/count#n"},
+            "$defs": {
+                "n": {"$anchor": "n", "type": "string"},
+                "count": {
+                    "$schema": "https://json-schema.org/draft/2020-12/schema",
+                    "$id": "parts/count",
+                    "allOf": [{"$anchor": "n", "$ref": "#/other/n"}],
+                    "other": {"n": {"$ref": "#/$defs/n"}},
+                    "$defs": {"n": {"type": "integer"}},
+                },
+            },
+        }),
+        json!({
+            "$schema": draft(7),
+            "items": {"$id": "ignored/beside/a/reference", "$ref": "#n"},
+            "definitions": {"a": {"$id": "#n", "type": "integer"}},
+        }),
+        json!({
+            "$schema": draft(4),
+            "items": {"$ref": "n.json"},
+            "definitions": {"a": {"id": "n.json", "type": "integer"}},
+        }),
+    ] {
+        schema["type"] = json!("array");
+        let checker = compiled(&schema);
+        checker.check(b"[1]").unwrap();
+        assert!(refusal(&checker, r#"["a"]"#).contains("want integer"), "{schema}");
+    }
+
+    let data = compiled(&json!({"items": {"const": {"$id": "a", "$ref": "b"}}}));
+    data.check(br#"[{"$id":"a","$ref":"b"}]"#).unwrap();
+    let branch = json!({"items": {"$ref": "#top"}});
+    let exponential = compiled(&json!({"$anchor": "top", "allOf": [branch, branch]}));
+    assert!(refusal(&exponential, &("[".repeat(60) + &"]".repeat(60))).contains("steps"));
+}
+
+#[test]
 fn a_schema_that_is_wrong_or_cannot_be_bounded_is_refused_with_the_cause() {
     let twice = |n: usize| json!({"allOf": vec![json!({"$ref": format!("#/$defs/{}", n + 1)}); 2]});
     let mut doubling = serde_json::Map::from_iter((0..40).map(|n| (n.to_string(), twice(n))));
@@ -91,7 +137,10 @@ fn a_schema_that_is_wrong_or_cannot_be_bounded_is_refused_with_the_cause() {
         (json!({"items": {"not": {"$ref": "#/items"}}}), "circle"),
         (json!({"$defs": doubling}), "too often"),
         (json!({"$dynamicRef": "#a"}), "not supported"),
-        (json!({"$defs": {"a": {"$id": "a.json"}}}), "not supported"),
+        (json!({"$ref": "#gone"}), "is not a pointer"),
+        (json!({"$defs": {"a": {"$id": "a.json", "not": {"$ref": "a.json"}}}}), "circle"),
+        (json!({"anyOf": [{"$anchor": "a"}, {"$anchor": "a", "type": "null"}]}), "two different"),
+        (json!({"not": {"$schema": "http://json-schema.org/draft-04/schema#"}}), "another draft"),
         (json!({"pattern": "(?=a)"}), "look-around"),
         (json!({"pattern": "(a{100}){100}"}), "size of its patterns"),
         (json!({"multipleOf": -0.01}), "field multipleOf"),
