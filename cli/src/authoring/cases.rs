@@ -12,9 +12,11 @@ use foreshore::units::{parse_duration, parse_time};
 use foreshore::{
     Delete, Error, Format, Mode, Op, Patch, Put, Result, Scopes, TextIndex, Timestamp, Write,
 };
+use foreshore_model::Claims;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use super::users::OWN_CLAIMS;
 use crate::input;
 
 const FILE: Limit = Limit { what: "cases file", unit: "bytes", max: 16 << 20 };
@@ -80,6 +82,8 @@ pub struct Case {
     pub name: String,
     pub config: Option<Json>,
     pub given: Vec<Given>,
+    /// The claims of the user who acts, with `sub`. None for an administrator.
+    pub user: Option<Claims>,
     pub action: Action,
     pub expected: ExpectedOutcome,
     /// All that the namespaces hold afterwards.
@@ -179,6 +183,8 @@ struct WrittenCase {
     config: Option<Json>,
     #[serde(default)]
     given: Vec<Given>,
+    user: Option<String>,
+    claims: Option<Json>,
     call: Option<String>,
     argument: Option<Json>,
     compact: Option<String>,
@@ -197,6 +203,8 @@ impl TryFrom<WrittenCase> for Case {
             name,
             config,
             given,
+            user,
+            claims,
             call,
             argument,
             compact,
@@ -250,7 +258,24 @@ impl TryFrom<WrittenCase> for Case {
             (None, None) => return refuse("expects nothing; add `result`, `error` or `items`"),
             (Some(_), Some(_)) => return refuse("cannot expect both a `result` and an `error`"),
         };
-        Ok(Self { name, config, given, action, expected, items })
+        let claims = claims.map(|Json(text)| serde_json::from_str::<Claims>(&text));
+        let user = match (user, claims.transpose()) {
+            (None, Ok(None)) => None,
+            (None, _) => return refuse("has `claims`, so it needs a `user`"),
+            _ if !matches!(action, Action::Call { .. } | Action::Write(_)) => {
+                return refuse("has a `user`, so it must `call` or `write`");
+            }
+            (_, Err(_)) => return refuse("needs a JSON object as its `claims`"),
+            (_, Ok(Some(claims))) if OWN_CLAIMS.iter().any(|it| claims.contains_key(*it)) => {
+                return refuse("cannot set `iss`, `aud`, `exp` or `sub` in its `claims`");
+            }
+            (Some(subject), Ok(claims)) => {
+                let mut claims = claims.unwrap_or_default();
+                claims.insert("sub".into(), subject.into());
+                Some(claims)
+            }
+        };
+        Ok(Self { name, config, given, user, action, expected, items })
     }
 }
 
@@ -316,6 +341,10 @@ mod tests {
             ("distance = [[1], [1, 2]]\nresult = '1'", "the same length"),
             ("compact = 'n'\nresult = '1'", "has no `argument` or `result`"),
             ("call = 'f'\nresult = '{a: 1}'", "line 4"),
+            ("call = 'f'\nitems = []\nclaims = '{}'", "needs a `user`"),
+            ("compact = 'n'\nitems = []\nuser = 'ann'", "must `call` or `write`"),
+            ("call = 'f'\nitems = []\nuser = 'ann'\nclaims = '[]'", "a JSON object"),
+            ("call = 'f'\nitems = []\nuser = 'ann'\nclaims = '{\"sub\": 1}'", "cannot set"),
         ] {
             let error = Suite::parse(&format!("[[case]]\nname = 'c'\n{fields}")).err().unwrap();
             assert!(error.message().contains(words), "{fields}: {error}");

@@ -8,6 +8,8 @@ mod compare;
 mod new;
 #[cfg(feature = "core")]
 mod runner;
+#[cfg(feature = "core")]
+mod users;
 
 use std::path::PathBuf;
 

@@ -21,6 +21,7 @@ use tracing_subscriber::prelude::*;
 use super::build;
 use super::cases::{Action, Case, Given, Suite};
 use super::compare::{self, Items};
+use super::users::Users;
 use crate::session::Session;
 use crate::{input, output};
 
@@ -69,8 +70,10 @@ fn show_plugin_logs() {
 }
 
 async fn run_cases(session: &Session, suite: &Suite, component: Bytes, core: &Path) -> Result<()> {
-    let db = Db::connect_within(core, session.timeout.unwrap_or(TIMEOUT)).await?;
-    let mut runner = Runner { db, suite, component, deployed: None, metric: None };
+    let timeout = session.timeout.unwrap_or(TIMEOUT);
+    let db = Db::connect_within(core, timeout).await?;
+    let users = Users::new(&db, timeout).await?;
+    let mut runner = Runner { db, users, suite, component, deployed: None, metric: None };
     let mut failed = 0;
     for case in &suite.cases {
         let faults = runner.run(case).await;
@@ -97,6 +100,7 @@ fn report(session: &Session, name: &str, faults: &[String]) -> Result<()> {
 
 struct Runner<'a> {
     db: Db,
+    users: Users,
     suite: &'a Suite,
     component: Bytes,
     deployed: Option<PluginSettings>,
@@ -111,7 +115,15 @@ impl Runner<'_> {
         let outcome = match self.deploy(case).await {
             Ok(()) => {
                 self.start_validating().await?;
-                self.act(&case.action).await
+                match &case.user {
+                    None => self.act(&self.db.clone(), &case.action).await,
+                    Some(claims) => {
+                        let user = self.users.sign_in(claims.clone()).await?;
+                        let outcome = self.act(&user, &case.action).await;
+                        user.close().await;
+                        outcome
+                    }
+                }
             }
             Err(refusal) => Err(refusal),
         };
@@ -175,12 +187,13 @@ impl Runner<'_> {
         Ok(())
     }
 
-    async fn act(&mut self, action: &Action) -> Result<Option<Bytes>> {
+    /// `author` makes a call or a write.
+    async fn act(&mut self, author: &Db, action: &Action) -> Result<Option<Bytes>> {
         match action {
             Action::Call { function, argument } => {
-                Ok(Some(self.db.call(Call::new(PLUGIN, function, argument.clone())).await?.value))
+                Ok(Some(author.call(Call::new(PLUGIN, function, argument.clone())).await?.value))
             }
-            Action::Write(write) => self.db.write(write.clone()).await.map(|_| None),
+            Action::Write(write) => author.write(write.clone()).await.map(|_| None),
             Action::Measure { from, to } => {
                 let metric = match &mut self.metric {
                     Some(metric) => metric,

@@ -133,11 +133,24 @@ fn the_cases_of_a_validator_write_over_what_they_are_given() {
         [[case]]
         name = "the schema holds too"
         write = [{ ns = "n", id = "a", value = '1' }]
-        error = "want object""#;
+        error = "want object"
+        [[case]]
+        name = "a user is named"
+        user = "ann"
+        given = [{ ns = "n", id = "a", value = '{"locked": true}' }]
+        write = [{ ns = "n", id = "a", delete = true }]
+        error = "test:ann may not change"
+        [[case]]
+        name = "a claim unlocks"
+        user = "ann"
+        claims = '{"unlocks": true}'
+        given = [{ ns = "n", id = "a", value = '{"locked": true}' }]
+        write = [{ ns = "n", id = "a", delete = true }]
+        items = []"#;
     fs::write(dir.path().join("cases.toml"), cases).unwrap();
     let words = ["foreshore", "plugin", "test", ".", "--component", &file("probe")];
     let tested = run_in(dir.path(), &words, None);
-    assert_eq!(tested.ok().lines().filter(|line| line.starts_with("ok ")).count(), 3, "{tested:?}");
+    assert_eq!(tested.ok().lines().filter(|line| line.starts_with("ok ")).count(), 5, "{tested:?}");
 }
 
 #[test]
