@@ -231,9 +231,9 @@ impl Client {
         Box::pin(async move {
             let no_user = || Error::invalid("no user has signed in on this handle");
             let (user, deadline) = (self.user().ok_or_else(no_user)?, deadline(wait));
-            let token = timeout_at(deadline, user.fetch()).await.map_err(|_| User::late())??;
+            timeout_at(deadline, user.fetch_anew()).await.map_err(|_| User::late())??;
             let session = self.session_by(deadline).await?;
-            let renewed = session.presented().ok_or_else(no_user)?.replace(&session, token).await;
+            let renewed = session.presented().ok_or_else(no_user)?.renew(&session).await;
             user.note_renewal(renewed.clone().err());
             renewed
         })

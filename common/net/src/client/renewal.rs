@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use foreshore_model::Result;
 use foreshore_protocol::{Request, TypedRequest, requests};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
 use super::session::{Session, WeakSession};
@@ -26,12 +26,20 @@ pub fn renewal_delay(left: Duration, random: f64) -> Duration {
 #[derive(Debug)]
 pub(super) struct Presented {
     pub user: User,
-    pub token: watch::Sender<UserToken>,
+    token: watch::Sender<UserToken>,
+    /// Held through a renewal, so that an older token never reaches the node after a newer one.
+    renewing: Mutex<()>,
 }
 
 impl Presented {
-    /// Has the node of `session` go by `token` from now on.
-    pub async fn replace(&self, session: &Session, token: UserToken) -> Result<()> {
+    pub fn new(user: User, token: UserToken) -> Self {
+        Self { user, token: watch::Sender::new(token), renewing: Mutex::new(()) }
+    }
+
+    /// Has the node of `session` go by the user's newest token from now on.
+    pub async fn renew(&self, session: &Session) -> Result<()> {
+        let _renewing = self.renewing.lock().await;
+        let token = self.user.newest()?;
         if *self.token.borrow() == token {
             return Ok(());
         }
@@ -64,9 +72,9 @@ pub(super) async fn run(session: WeakSession) -> Option<()> {
             continue;
         }
         let renewed = match user.successor(&old).await {
-            Ok(token) => {
+            Ok(_) => {
                 let session = session.upgrade()?;
-                session.presented()?.replace(&session, token).await
+                session.presented()?.renew(&session).await
             }
             Err(failure) => Err(failure),
         };

@@ -13,7 +13,6 @@ use foreshore_protocol::{
 use parking_lot::Mutex;
 use quinn::Connection;
 use serde::Serialize;
-use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::pipeline::{Failure, PendingRequest, Pipeline};
@@ -181,7 +180,7 @@ impl Session {
         if let Some((user, token)) = dialler.user.clone() {
             let signed_in = welcome.user.clone().ok_or_else(|| takes_no_users(address))?;
             user.accepted(&token, *signed_in, welcome.time)?;
-            presented = Some(Presented { user, token: watch::Sender::new(token) });
+            presented = Some(Presented::new(user, token));
         }
         let session = Self(Arc::new(SessionState {
             presented,

@@ -194,8 +194,21 @@ impl User {
         }
     }
 
+    /// The token that the callback gave last.
+    pub(crate) fn newest(&self) -> Result<UserToken> {
+        self.0.state.lock().held.as_ref().map(|(token, _)| token.clone()).ok_or_else(signed_out)
+    }
+
+    /// The token of a call that has yet to begin. One that is under way may bring the earlier claims.
+    pub(crate) async fn fetch_anew(&self) -> Result<UserToken> {
+        if self.is_fetching() {
+            self.fetch().await.ok();
+        }
+        self.fetch().await
+    }
+
     /// Calls the callback, or waits for the call that is under way.
-    pub(crate) fn fetch(&self) -> BoxFuture<'_, Result<UserToken>> {
+    fn fetch(&self) -> BoxFuture<'_, Result<UserToken>> {
         Box::pin(async move {
             let mut call = self.call()?;
             let outcome = call.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());

@@ -107,6 +107,20 @@ async fn waiters_share_one_call_which_outlives_them() {
 }
 
 #[tokio::test]
+async fn a_renewal_that_is_asked_for_takes_no_token_from_a_call_that_began_earlier() {
+    let calls = AtomicUsize::new(0);
+    let sign_in = SignIn::new(url("a"), move || {
+        let expiry = FUTURE + calls.fetch_add(1, Relaxed) as u64;
+        async move { Ok(token("idp", "ann", expiry)) }
+    });
+    let user = User::new(&sign_in, Role::Client).unwrap();
+    // On this one thread, the first call is still under way when the second is asked for.
+    let (earlier, asked) = futures::future::join(user.token(), user.fetch_anew()).await;
+    assert!(earlier.unwrap().expires_at < asked.clone().unwrap().expires_at);
+    assert_eq!(user.newest(), asked);
+}
+
+#[tokio::test]
 async fn a_folder_admits_only_its_user_and_a_wipe_spares_other_files() {
     let (dir, app) = (tempfile::tempdir().unwrap(), App::default());
     let (dir, folder) = (dir.path(), Folder::try_lock(dir.path(), Role::Edge).unwrap().unwrap());
