@@ -504,6 +504,12 @@ impl Node for EdgeNode {
         Ok(())
     }
 
+    async fn serve_users(&self, deadline: Instant) -> Result<()> {
+        self.upstream(deadline).await?;
+        self.served.add_users();
+        Ok(())
+    }
+
     fn serve(&self, peer: &Peer) {
         self.served.add(peer);
     }

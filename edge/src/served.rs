@@ -70,6 +70,10 @@ impl ServedMembers {
         }
     }
 
+    pub fn add_users(&self) {
+        self.served.send_if_modified(Served::add_users);
+    }
+
     pub fn add_follower(&self, edge: &str, members: &Members, catalog: &Catalog) {
         self.served.send_if_modified(|served| served.add_follower(edge, members, catalog));
     }

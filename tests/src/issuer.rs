@@ -172,6 +172,11 @@ impl TestIssuer {
         self.state().keys.push(Key::new(algorithm));
     }
 
+    /// Puts a new key in the place of the one that it signs with, under the same id.
+    pub fn replace_key(&self, algorithm: Algorithm) {
+        self.state().keys.last_mut().expect("it has a key").pair = Key::new(algorithm).pair;
+    }
+
     /// Publishes only the key that it signs with.
     pub fn withdraw_old_keys(&self) {
         let mut state = self.state();

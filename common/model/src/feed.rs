@@ -29,7 +29,7 @@ impl ReplicationFilter {
         self.scopes == other.scopes && self.filtered == other.filtered && self.grant == other.grant
     }
 
-    /// Whether it holds any member but the edge itself.
+    /// Whether it serves anyone but the edge itself.
     pub fn serves_others(&self) -> bool {
         self.members.all != MemberClass::Nobody || self.members.names.len() > 1
     }

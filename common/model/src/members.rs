@@ -12,6 +12,8 @@ use crate::{Result, Role, limits};
 #[serde(rename_all = "snake_case")]
 pub enum MemberClass {
     Nobody,
+    /// No member. Users have no entries, and are served by those of their issuers.
+    Users,
     /// Every member that is not an edge.
     Clients,
     #[default]
@@ -95,13 +97,13 @@ impl Members {
 
 #[cfg(test)]
 mod tests {
-    use super::MemberClass::{Clients, Everyone, Nobody};
+    use super::MemberClass::{Clients, Everyone, Nobody, Users};
     use super::*;
 
     #[test]
     fn the_operations_on_sets_never_claim_a_member_that_a_set_lacks() {
         let lists: [&[&str]; 4] = [&[], &["a"], &["b"], &["a", "b"]];
-        let sets = [Nobody, Clients, Everyone]
+        let sets = [Nobody, Users, Clients, Everyone]
             .map(|all| lists.map(|names| Members::new(all, names.iter().copied())))
             .concat();
         let members = ["a", "b", "c"].map(|it| [(it, Role::Edge), (it, Role::Client)]).concat();

@@ -164,6 +164,11 @@ pub trait Node: Send + Sync + 'static {
         std::future::ready(Ok(()))
     }
 
+    /// Asks for the issuers' entries, and keeps them from now on. Fails if there is nobody to ask.
+    fn serve_users(&self, _deadline: Instant) -> impl Future<Output = Result<()>> + Send {
+        std::future::ready(Ok(()))
+    }
+
     /// Keeps a member that has been let in covered from now on.
     fn serve(&self, _peer: &Peer) {}
 

@@ -1,11 +1,12 @@
 //! The members that an edge serves, whose entries it therefore asks for.
 //!
 //! An edge takes a member on when that member first connects, and keeps it until it is revoked, so
-//! that it can serve it through any outage. A relay also takes on all that its own edges serve.
+//! that it can serve it through any outage. It takes on all users together, when the first connects. A
+//! relay also takes on all that its own edges serve.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use foreshore_model::feed::Members;
+use foreshore_model::feed::{MemberClass, Members};
 use foreshore_model::limits;
 use foreshore_state::Catalog;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Served {
     names: BTreeSet<String>,
+    users: bool,
     /// Each edge that follows this one, and what it last asked for.
     followers: BTreeMap<String, Members>,
 }
@@ -30,6 +32,10 @@ impl Served {
 
     pub fn add(&mut self, name: &str) -> bool {
         self.names.insert(name.to_owned())
+    }
+
+    pub fn add_users(&mut self) -> bool {
+        !std::mem::replace(&mut self.users, true)
     }
 
     pub fn add_follower(&mut self, edge: &str, members: &Members, catalog: &Catalog) -> bool {
@@ -56,7 +62,8 @@ impl Served {
     /// What to ask the upstream for, given those that the edge serves in any case.
     pub fn wanted(&self, configured: &Members) -> Members {
         let sets = || self.followers.values().chain([configured]);
-        let all = sets().fold(configured.all, |all, members| all.max(members.all));
+        let own = if self.users { MemberClass::Users } else { MemberClass::Nobody };
+        let all = sets().fold(own, |all, members| all.max(members.all));
         let names = self.names.iter().chain(self.followers.keys());
         let wanted = Members::new(all, names.chain(sets().flat_map(|it| it.names.iter())));
         if wanted.names.len() > limits::SERVED.max { Members::everyone() } else { wanted }

@@ -84,7 +84,7 @@ fn check(input: &[u8]) -> bool {
 fn verify(text: &str) -> Option<Verified> {
     let (token, catalog) = (Jwt::new(text), &*CATALOG);
     let outcome = BUDGET.hold(text.len(), || jwt::verify(&token, catalog, NOW));
-    if let Err(Refusal::UnknownKey(issuer)) = &outcome {
+    if let Err(Refusal::UnknownKey(issuer) | Refusal::WrongKey(issuer, _)) = &outcome {
         assert_eq!(issuer, "idp");
     }
     let outcome = outcome.map_err(Error::from);

@@ -162,7 +162,8 @@ fn inject_one(world: &Rc<World>, fault: Fault, setup_entries: usize) {
             attempt(world, vec![Admin::SetSharedGrant { name: GROUP.into(), grant }]);
         }
         Fault::ServedChange => {
-            let all = rng.pick(&[MemberClass::Nobody, MemberClass::Clients, MemberClass::Everyone]);
+            use MemberClass::{Clients, Everyone, Nobody, Users};
+            let all = rng.pick(&[Nobody, Users, Clients, Everyone]);
             world.note("served members changed", format_args!("{} {all:?}", edge.index));
             edge.serves.set(all);
             // As when its list of them is damaged.

@@ -173,7 +173,7 @@ impl Cursor {
         let kept_members = logged.intersection(&filter.members).with(&self.edge);
         // An edge whose catalog is incomplete claims the empty grant.
         let is_current = !has_gap && !is_copying_all && self.filter.grant != Grant::default();
-        // The issuers come with the class of all clients, and a copy of members has none.
+        // The issuers come with the class of users, and a copy of members has none.
         let has_issuers = view.catalog().issuers.is_empty()
             || [self.filter.members.all, kept_members.all] == [filter.members.all; 2];
         let only_new_members = is_current && has_issuers && filter.has_same_data(&self.filter);

@@ -74,7 +74,7 @@ fn interest_of(filter: &ReplicationFilter) -> Interest {
     }
     members.names.iter().for_each(|name| interest.add_entry(Entry::Member(name)));
     match members.all {
-        MemberClass::Nobody => {}
+        MemberClass::Nobody | MemberClass::Users => {}
         MemberClass::Clients => interest.add_clients(),
         MemberClass::Everyone => interest.add_kind(Entry::Member("")),
     }

@@ -35,12 +35,14 @@ pub struct Verified {
     pub key: Option<KeyMaterial>,
 }
 
-/// A later catalog may accept the token in the first two cases.
+/// A later catalog may accept the token in all but the last case.
 #[derive(Debug)]
 pub(super) enum Refusal {
     UnknownIssuer(Error),
     /// With the issuer's name.
     UnknownKey(String),
+    /// The key with its id has not signed it. The issuer of this name may have replaced that key.
+    WrongKey(String, Error),
     Other(Error),
 }
 
@@ -53,7 +55,9 @@ impl From<Error> for Refusal {
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::UnknownIssuer(error) | Refusal::Other(error) => error,
+            Refusal::UnknownIssuer(error) | Refusal::WrongKey(_, error) | Refusal::Other(error) => {
+                error
+            }
             Refusal::UnknownKey(_) => unknown_key(),
         }
     }
@@ -139,18 +143,19 @@ fn issuer_of<'a>(claims: &Claims, catalog: &'a Catalog) -> Result<&'a Issuer> {
 fn explain_mismatch(issuer: &Issuer, id: Option<&str>, algorithm: &str) -> Refusal {
     let same_id =
         Vec::from_iter(issuer.keys.iter().filter(|it| id.is_some() && it.id.as_deref() == id));
-    match same_id.first() {
-        None if issuer.source == KeySource::Fixed => unknown_key().into(),
-        None => Refusal::UnknownKey(issuer.name.clone()),
+    let is_fixed = issuer.source == KeySource::Fixed;
+    let denial = match same_id.first() {
+        None if is_fixed => unknown_key(),
+        None => return Refusal::UnknownKey(issuer.name.clone()),
         Some(_) if same_id.iter().any(|key| key.material.algorithm() == algorithm) => {
-            Error::denied("the token's signature is wrong").into()
+            Error::denied("the token's signature is wrong")
         }
         Some(key) => Error::denied(format!(
             "the token's algorithm is {algorithm}, and its key is for {}",
             key.material.algorithm()
-        ))
-        .into(),
-    }
+        )),
+    };
+    if is_fixed { denial.into() } else { Refusal::WrongKey(issuer.name.clone(), denial) }
 }
 
 fn is_signature(key: &KeyMaterial, message: &[u8], signature: &[u8]) -> bool {

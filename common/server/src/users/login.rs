@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::MemberClass;
-use foreshore_model::user::{Issuer, User};
+use foreshore_model::user::{self, Issuer, User};
 use foreshore_model::{Error, Result, Role, Timestamp};
 use foreshore_state::Catalog;
 use parking_lot::Mutex;
@@ -180,13 +180,21 @@ fn issuer_of<'a>(user: &User, own: &Member, catalog: &'a Catalog) -> Result<&'a 
     catalog.issuers.get(name).ok_or_else(|| Error::denied(format!("issuer {name:?} was removed")))
 }
 
-/// An edge hears of every change of an issuer only while it covers all clients.
+/// Whether the node hears of every change of an issuer.
+pub(super) fn covers_users(catalog: &Catalog) -> bool {
+    catalog.coverage.members.all >= MemberClass::Users
+}
+
 pub(super) fn check_serves_users(own: &Member, catalog: &Catalog) -> Result<()> {
-    if catalog.coverage.members.all >= MemberClass::Clients {
+    if covers_users(catalog) {
         return Ok(());
     }
+    if user::is_name(&own.name) {
+        return Err(Error::denied("a user's edge takes no token of an identity provider"));
+    }
     Err(Error::unavailable(format!(
-        "edge {:?} cannot serve users: it is making a copy, or it takes clients only on demand",
+        "edge {:?} has yet to learn of the issuers, and can do so only while it is up to date with \
+         the core",
         own.name
     )))
 }

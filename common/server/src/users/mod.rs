@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foreshore_model::catalog::Member;
-use foreshore_model::user::{Jwt, SignedIn};
+use foreshore_model::user::{self, Jwt, SignedIn};
 use foreshore_model::{Error, ErrorKind, Result, Role, Timestamp};
 use foreshore_protocol::{Context, Request, SignIn, TypedRequest, requests};
 use foreshore_state::View;
@@ -135,8 +135,13 @@ impl<N: Node> Service<N> {
         }
         let attempt = || jwt::verify(token, node.view().catalog(), node.now());
         let issuers = node.view().catalog().issuers.clone();
+        let is_covered = |view: &View<_>| login::covers_users(view.catalog());
         let mut outcome = attempt();
         if matches!(outcome, Err(Refusal::UnknownIssuer(_))) {
+            let may_ask = !is_covered(&node.view()) && !user::is_name(&node.member().name);
+            if may_ask && node.serve_users(deadline).await.is_ok() {
+                wait_for(node, deadline, is_covered).await;
+            }
             login::check_serves_users(node.member(), node.view().catalog())?;
             if !node.catch_up_with_leader(deadline).await? {
                 let has_news = |view: &View<_>| !view.catalog().issuers.ptr_eq(&issuers);
@@ -144,15 +149,18 @@ impl<N: Node> Service<N> {
             }
             outcome = attempt();
         }
-        if let Err(Refusal::UnknownKey(issuer)) = &outcome {
+        if let Err(Refusal::UnknownKey(issuer) | Refusal::WrongKey(issuer, _)) = &outcome {
             let refreshed = timeout_at(deadline, self.refresh_keys(issuer, deadline)).await;
             let refreshed = refreshed.unwrap_or_else(|_| Err(Error::unavailable("out of time")));
             if let Err(cause) = refreshed {
                 tracing::debug!("cannot refresh the keys of issuer {issuer:?}: {cause}");
-                // The sender is a stranger, and the cause may name the provider's address.
-                return Err(Error::unavailable(
-                    "the token's key is unknown, and its issuer's keys cannot be fetched at present",
-                ));
+                if matches!(outcome, Err(Refusal::UnknownKey(_))) {
+                    // The sender is a stranger, and the cause may name the provider's address.
+                    return Err(Error::unavailable(
+                        "the token's key is unknown, and its issuer's keys cannot be fetched at \
+                         present",
+                    ));
+                }
             }
             outcome = attempt();
         }

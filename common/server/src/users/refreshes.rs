@@ -1,6 +1,6 @@
-//! A bound on the work that unknown key ids can cause.
+//! A bound on the work that unknown keys can cause.
 //!
-//! Anyone can make up a token with a new key id, and only a fetch tells it from a rotation. So each
+//! Anyone can sign a token with a key of their own, and only a fetch tells it from a rotation. So each
 //! issuer has one attempt under way at most, and a small allowance of them that refills with time.
 //! Beyond that, the caller gets the last attempt's outcome.
 

@@ -29,8 +29,10 @@ pub struct Coverage {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CoveredSince {
     named: BTreeMap<String, u64>,
+    /// For the issuers' changes.
+    users: u64,
     clients: u64,
-    /// Neither of the above is higher.
+    /// None of the above is higher.
     others: u64,
     /// Up to here the log may lack a change of any entry, be it a member's or not.
     entries: u64,
@@ -49,7 +51,8 @@ impl CoveredSince {
         let mut named = BTreeMap::new();
         named.extend(kept.names.iter().map(|name| (name.clone(), self.of(name))));
         let clients = if kept.all == MemberClass::Clients { self.clients } else { position.seq };
-        *self = Self { named, clients, others: position.seq, entries: self.entries };
+        let users = if kept.all >= MemberClass::Users { self.users } else { position.seq };
+        *self = Self { named, users, clients, others: position.seq, entries: self.entries };
     }
 
     /// Notes that a copy has brought changes of entries, up to `position`, that the log may lack.
@@ -70,8 +73,10 @@ impl Coverage {
         if since.others <= position.seq {
             return covered;
         }
-        let has_clients = covered.all >= MemberClass::Clients && since.clients <= position.seq;
-        let all = if has_clients { MemberClass::Clients } else { MemberClass::Nobody };
+        let all = [(MemberClass::Clients, since.clients), (MemberClass::Users, since.users)]
+            .into_iter()
+            .find(|(class, since)| covered.all >= *class && *since <= position.seq)
+            .map_or(MemberClass::Nobody, |(class, _)| class);
         // Everyone lists no names. Any other set lists all that matter, and a relay has many more.
         let unlisted = covered.is_everyone().then(|| since.named.keys());
         let names = covered.names.iter().chain(unlisted.into_iter().flatten());
@@ -81,8 +86,21 @@ impl Coverage {
 
 #[cfg(test)]
 mod tests {
-    use super::MemberClass::{Clients, Nobody};
+    use super::MemberClass::{Clients, Nobody, Users};
     use super::*;
+
+    #[test]
+    fn the_issuers_are_logged_from_the_copy_that_brought_the_users() {
+        let at = |seq| Position { seq, ..Position::ORIGIN };
+        let mut coverage = Coverage { members: Members::none(), ..Coverage::default() };
+        for (seq, all) in [(10, Users), (20, Clients)] {
+            coverage.since.note_copy(&coverage.members, at(seq));
+            coverage.members.all = all;
+        }
+        let logged =
+            [9, 10, 20].map(|seq| coverage.logged_after(at(seq), &Members::everyone()).all);
+        assert_eq!(logged, [Nobody, Users, Clients]);
+    }
 
     #[test]
     fn a_member_is_logged_only_from_the_copy_that_last_brought_it() {

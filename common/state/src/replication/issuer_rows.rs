@@ -1,7 +1,7 @@
 //! Issuers' entries as an edge is given them, and the entry that a user's edge gets for itself.
 //!
-//! Users are clients. So an edge that serves all clients holds the issuers, and its coverage of those
-//! says from when its log has the issuers' changes too.
+//! An edge that serves the class of users holds the issuers, and its coverage of that class says from
+//! when its log has their changes.
 
 use bytes::Bytes;
 use foreshore_model::catalog::Member;
@@ -13,7 +13,7 @@ use foreshore_model::{Grant, Result, Role};
 use crate::Entry;
 
 pub(super) fn are_held(filter: &ReplicationFilter) -> bool {
-    filter.members.all != MemberClass::Nobody
+    filter.members.all >= MemberClass::Users
 }
 
 /// A stored row, for an edge with this grant.

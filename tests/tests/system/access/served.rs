@@ -16,7 +16,7 @@ fn stock() -> Grant {
 }
 
 /// Whether any file of the node has this text.
-fn mentions(node: &Process, text: &str) -> bool {
+pub fn mentions(node: &Process, text: &str) -> bool {
     let mut files = files_in(&node.dir).into_iter().filter_map(|file| std::fs::read(file).ok());
     files.any(|bytes| find(&bytes, text.as_bytes()).is_some())
 }

@@ -18,6 +18,7 @@ use foreshore_tests::{
 use serde_json::{Value, json};
 
 use super::attempts::follow;
+use super::served::mentions;
 use super::stage::user_line;
 use super::{Answer, encoded};
 use crate::scene::*;
@@ -168,6 +169,44 @@ async fn keys_rotate_and_unknown_ones_cause_few_fetches() {
     }
     let allowed = 3 + started.elapsed().as_secs() as usize / 5;
     assert!(site.provider.fetches() - before <= allowed, "{}", site.provider.fetches());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_that_is_replaced_under_the_same_id_is_fetched_at_once() {
+    let site = Site::start().await;
+    let old = site.provider.token("ann");
+    for algorithm in [Algorithm::Es256, Algorithm::EdDsa] {
+        site.provider.replace_key(algorithm);
+        assert_eq!(site.status_for(&site.provider.token("ann")), 200);
+    }
+    site.provider.set_down(true);
+    assert_eq!(site.status_for(&old), 401);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn edges_that_take_clients_on_demand_take_on_users_when_the_first_comes() {
+    let mut site = Site::start().await;
+    put(&site.cluster.admin, "stock", "ann/1", 1).await;
+    let on_demand = ["--clients-on-demand"];
+    let (relay, relay_db) =
+        synced_edge(&site.cluster, "relay", grant("stock", ""), &on_demand).await;
+    let flags = ["--upstream", &relay.address.to_string(), on_demand[0]];
+    let (shop, shop_db) = synced_edge(&site.cluster, "shop", grant("stock", ""), &flags).await;
+    assert!(!mentions(&relay, "issuer/idp"));
+    let visit = async |site: &Site, subject: &str| {
+        let line = site.line(site.provider.token(subject), Role::Client, shop.address);
+        ask(&line, get(&format!("{subject}/1"))).await.map(drop)
+    };
+    eventually("she is let in", async || visit(&site, "ann").await.ok()).await;
+
+    site.cluster.admin.create_token("stranger", Role::Client, grant("stock", "")).await.unwrap();
+    site.cluster.admin.revoke_user("idp", "bob").await.unwrap();
+    shop_db.sync().await.unwrap();
+    site.cluster.core.stop();
+    status_when(&relay_db, "the relay is offline", |status| !status.connected).await;
+    assert_eq!(visit(&site, "cat").await, Ok(()));
+    assert_eq!(visit(&site, "bob").await, Err(ErrorKind::Denied));
+    assert!(!mentions(&relay, "stranger") && !mentions(&shop, "stranger"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
