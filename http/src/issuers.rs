@@ -1,4 +1,4 @@
-//! Identity providers, and shutting out their users. These take an administrator's token, at a core.
+//! Identity providers, and shutting out their users. A change takes a token that manages.
 
 use foreshore_json::options::{GrantFields, KeyOptions};
 use foreshore_json::reports;

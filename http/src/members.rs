@@ -1,4 +1,4 @@
-//! Tickets, tokens, grants and revocation. These take an administrator's token, at a core.
+//! Tickets, tokens, grants and revocation. A change takes a token that manages.
 
 use foreshore_json::options::{
     GrantFields, InviteOptions, OverlapOption, SharedGrantOption, TokenOptions,

@@ -5,6 +5,7 @@ use foreshore_json::{parameters, reports, results};
 use foreshore_model::item_json::write_field;
 use foreshore_model::plugin::{PluginReply, PluginRequest};
 use foreshore_model::{ErrorKind, MemberOrder, MemberPage, Result};
+use foreshore_net::ClusterUrl;
 use foreshore_protocol::requests;
 use serde_json::json;
 
@@ -75,6 +76,13 @@ pub(crate) async fn members(mut http: ApiRequest, options: MemberListOptions) ->
 pub(crate) async fn cores(mut http: ApiRequest, (): ()) -> HttpResult {
     let all = http.send(requests::Cores).await?;
     http.reply(json!({"cores": all})).await
+}
+
+pub(crate) async fn cluster_url(mut http: ApiRequest, (): ()) -> HttpResult {
+    let addresses =
+        http.send(requests::Cores).await?.into_iter().map(|core| core.address).collect();
+    let url = ClusterUrl::new(addresses, http.connection.port.service.cluster())?;
+    http.reply(json!({"url": url.to_string()})).await
 }
 
 parameters! {

@@ -255,6 +255,8 @@ objects! {
         state: Option<EdgeState>, shared_grant: Option<String>,
         /// It has a bearer token, and not a certificate
         bearer: bool,
+        /// That token may change members, issuers and namespaces
+        manages: bool,
         /// When its newest token expires
         expires_at: Option<i64>,
         /// Seconds
@@ -264,6 +266,7 @@ objects! {
     SharedGrant { name: String, grant: Grant, members: u64, tickets: u64 }
     SharedGrants { grants: Vec<SharedGrant> }
     Invitee { role: MemberRole }
+    ClusterUrl { url: String }
     Ticket { ticket: String }
     Bearer { ; role: TokenRole }
     Token { token: String }

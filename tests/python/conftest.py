@@ -26,3 +26,8 @@ def db(request, site):
 @pytest.fixture
 def web(site):
     return Web(site.core.url, site.token("boss", "--role=admin"))
+
+
+@pytest.fixture
+def manager(site):
+    return Web(site.core.url, site.token("boss", "--role=admin", "--manage"))

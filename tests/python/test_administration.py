@@ -9,7 +9,7 @@ from web import Web
 
 import foreshore
 
-# Each would succeed for an administrator at a core.
+# Each would succeed for a token that manages.
 CHANGES: list[tuple[str, str, Any]] = [
     ("PUT", "/v1/namespaces/new", None),
     ("PATCH", "/v1/namespaces/stock", {"ttl": "1h"}),
@@ -38,36 +38,68 @@ def catalog(site: Site) -> list[Any]:
     return [members, db.namespaces(), db.indexes(), db.shared_grants(), db.issuers()]
 
 
-def test_only_an_administrator_at_a_core_may_administer(site: Site, web: Web) -> None:
+def test_only_an_administrator_at_a_core_may_administer(site: Site, manager: Web) -> None:
     user = site.admin.create_token("user", read="*", write="*", call="*")
+    admin = site.admin.create_token("watcher", "admin")
     edge = site.edge("shop")
     before = catalog(site)
-    for refused in (Web(site.core.url, user), Web(edge.url, user), Web(edge.url, web.token)):
+    for refused in (Web(site.core.url, user), Web(edge.url, user), Web(edge.url, admin)):
         for method, path, body in CHANGES:
             assert refused(method, path, body).status == 403, (method, path)
     assert catalog(site) == before
     for method, path, body in CHANGES:
-        web(method, path, body).ok()
+        manager(method, path, body).ok()
 
 
-def test_a_token_cannot_invite_those_who_could_get_the_authoritys_key(web: Web) -> None:
-    for role in ("admin", "core"):
-        web("POST", "/v1/invites/new", {"role": role}).fails(403, "denied", "authority's key")
-    web("DELETE", "/v1/members/new").fails(404, "not_found", "no member")
+def test_no_token_both_works_at_an_edge_and_changes_who_has_access(site: Site) -> None:
+    site.admin.create_token("user", read="*")
+    admins = [site.admin.create_token("watcher", "admin")]
+    managers = [site.admin.create_token("boss", "admin", manage=True, expires="never")]
+    admins.append(site.admin.replace_token("watcher"))
+    managers.append(site.admin.replace_token("boss"))
+    assert [it["name"] for it in site.admin.members() if it["manages"]] == ["boss"]
+    for edge in (site.edge("shop"), site.edge("kiosk", "--clients-on-demand")):
+        statuses = [Web(edge.url, it).get("/v1/outbox").status for it in admins + managers]
+        assert statuses == [200, 200, 401, 401]
 
-
-def test_a_token_cannot_get_an_administrators_token_that_outlasts_it(site: Site, web: Web) -> None:
     before = catalog(site)
-    web("PUT", "/v1/tokens/new", {"role": "admin"}).fails(403, "denied", "administrator's token")
-    web("POST", "/v1/tokens/boss/replace", None).fails(403, "denied", "administrator's token")
+    for token in admins:
+        for method, path, body in CHANGES:
+            if method != "GET" and not path.startswith("/v1/indexes"):
+                Web(site.core.url, token)(method, path, body).fails(403, "denied", "--manage")
     assert catalog(site) == before
-    lasting = Web(web.url, site.admin.replace_token("boss", overlap=0, expires="never"))
-    assert web("PUT", "/v1/namespaces/new").status == 401
+    Web(site.core.url, admins[0])("PUT", "/v1/indexes/stock/n", {"field": "n"}).ok()
+    for number, token in enumerate(managers):
+        Web(site.core.url, token)("PUT", f"/v1/namespaces/new{number}").ok()
+
+
+def test_the_clusters_url_is_the_same_in_the_command_http_and_python(site: Site, web: Web) -> None:
+    url = web.get("/v1/cluster/url").ok()["url"]
+    assert url == site.admin.cluster_url() == site.core.ok("cluster", "url")
+
+
+def test_a_token_cannot_invite_those_who_could_get_the_authoritys_key(manager: Web) -> None:
+    for role in ("admin", "core"):
+        manager("POST", "/v1/invites/new", {"role": role}).fails(403, "denied", "authority's key")
+    manager("DELETE", "/v1/members/new").fails(404, "not_found", "no member")
+
+
+def test_a_token_cannot_get_an_administrators_token_that_outlasts_it(
+    site: Site, manager: Web
+) -> None:
+    before = catalog(site)
+    manager("PUT", "/v1/tokens/new", {"role": "admin"}).fails(
+        403, "denied", "administrator's token"
+    )
+    manager("POST", "/v1/tokens/boss/replace", None).fails(403, "denied", "administrator's token")
+    assert catalog(site) == before
+    lasting = Web(manager.url, site.admin.replace_token("boss", overlap=0, expires="never"))
+    assert manager("PUT", "/v1/namespaces/new").status == 401
     lasting("PUT", "/v1/namespaces/new").ok()
 
 
-def test_a_web_page_has_no_token_but_one_that_it_is_given(site: Site, web: Web) -> None:
-    page, origin = Web(web.url), {"Origin": "http://127.0.0.1:1"}
+def test_a_web_page_has_no_token_but_one_that_it_is_given(site: Site, manager: Web) -> None:
+    page, origin = Web(manager.url), {"Origin": "http://127.0.0.1:1"}
     asking = {
         "Access-Control-Request-Method": "POST",
         "Access-Control-Request-Headers": "authorization",
@@ -75,100 +107,106 @@ def test_a_web_page_has_no_token_but_one_that_it_is_given(site: Site, web: Web) 
     preflight = page("OPTIONS", "/v1/tokens/boss/replace", None, {**origin, **asking})
     assert preflight.status == 405
     assert not [it for it in preflight.headers if it.lower().startswith("access-control")]
-    form = {**origin, "Content-Type": "text/plain", "Cookie": f"token={web.token}"}
-    assert page("POST", "/v1/tokens/boss/replace", {}, form, access_token=web.token).status == 401
-    made = web("PUT", "/v1/tokens/new", {})
+    form = {**origin, "Content-Type": "text/plain", "Cookie": f"token={manager.token}"}
+    assert (
+        page("POST", "/v1/tokens/boss/replace", {}, form, access_token=manager.token).status == 401
+    )
+    made = manager("PUT", "/v1/tokens/new", {})
     assert made.headers["Cache-Control"] == "no-store" and "Set-Cookie" not in made.headers
 
 
-def test_namespaces_have_one_form_in_the_command_http_and_python(site: Site, web: Web) -> None:
+def test_namespaces_have_one_form_in_the_command_http_and_python(site: Site, manager: Web) -> None:
     path = "/v1/namespaces/visits"
-    assert web("PUT", path, {"mode": "timestamp", "ttl": "1h"}).ok()["name"] == "visits"
-    web("PUT", path).fails(409, "condition_failed", "exists")
-    web("PATCH", path, {"ttl": None, "retention": "7d"}).ok()
-    shown = web.get(path).ok()
+    assert manager("PUT", path, {"mode": "timestamp", "ttl": "1h"}).ok()["name"] == "visits"
+    manager("PUT", path).fails(409, "condition_failed", "exists")
+    manager("PATCH", path, {"ttl": None, "retention": "7d"}).ok()
+    shown = manager.get(path).ok()
     assert (shown["mode"], shown["ttl"], shown["retention"]) == ("timestamp", None, "7d")
     assert [shown] == site.core.json("ns", "show", "visits") == [site.admin.namespace("visits")]
-    web("PUT", "/v1/indexes/visits/n", {"field": "n"}).ok()
+    manager("PUT", "/v1/indexes/visits/n", {"field": "n"}).ok()
     assert [(it["ns"], it["name"]) for it in site.admin.indexes()] == [("visits", "n")]
-    web("DELETE", path).ok()
+    manager("DELETE", path).ok()
     site.admin.drop_namespace("blobs")
     assert [it["name"] for it in site.admin.namespaces()] == ["notes", "stock"]
 
 
-def test_members_are_invited_granted_and_revoked_over_http(site: Site, web: Web) -> None:
-    web("PUT", "/v1/grants/tills", {"read": ["notes", "stock/{name}/"]}).ok()
+def test_members_are_invited_granted_and_revoked_over_http(site: Site, manager: Web) -> None:
+    manager("PUT", "/v1/grants/tills", {"read": ["notes", "stock/{name}/"]}).ok()
     invite = {"role": "client", "grant": "tills", "write": ["stock/till/"], "expires": "1h"}
-    ticket = web("POST", "/v1/invites/till", invite).ok()["ticket"]
+    ticket = manager("POST", "/v1/invites/till", invite).ok()["ticket"]
     with foreshore.login(ticket, site.folder / "till") as till:
         till.put("stock", "till/tea", 1)
-        shared = web.get("/v1/grants/tills").ok()
+        shared = manager.get("/v1/grants/tills").ok()
         assert shared == site.admin.shared_grant("tills") and shared["members"] == 1
-        assert web.get("/v1/grants").ok()["grants"] == site.core.json("grant", "list") == [shared]
-        web("DELETE", "/v1/grants/tills").fails(409, "condition_failed", "in use")
-        web("PUT", "/v1/members/till/grant", {"read": ["notes"]}).ok()
+        assert (
+            manager.get("/v1/grants").ok()["grants"] == site.core.json("grant", "list") == [shared]
+        )
+        manager("DELETE", "/v1/grants/tills").fails(409, "condition_failed", "in use")
+        manager("PUT", "/v1/members/till/grant", {"read": ["notes"]}).ok()
         with pytest.raises(foreshore.DeniedError):
             till.get("stock", "till/tea")
 
-    first = web("PUT", "/v1/tokens/site", {"read": ["stock"], "expires": "never"}).ok()["token"]
-    second = web("POST", "/v1/tokens/site/replace", {"overlap": "1h"}).ok()["token"]
+    first = manager("PUT", "/v1/tokens/site", {"read": ["stock"], "expires": "never"}).ok()["token"]
+    second = manager("POST", "/v1/tokens/site/replace", {"overlap": "1h"}).ok()["token"]
     for token in (first, second):
-        assert Web(web.url, token).get("/v1/items/stock/till/tea").ok()["value"] == 1
-    web("DELETE", "/v1/members/site").ok()
-    Web(web.url, second).get("/v1/status").fails(401, "denied", "revoked")
+        assert Web(manager.url, token).get("/v1/items/stock/till/tea").ok()["value"] == 1
+    manager("DELETE", "/v1/members/site").ok()
+    Web(manager.url, second).get("/v1/status").fails(401, "denied", "revoked")
 
 
 def test_members_are_granted_listed_and_revoked_from_python(site: Site) -> None:
-    web = Web(site.core.url, site.admin.create_token("site", read="stock"))
+    manager = Web(site.core.url, site.admin.create_token("site", read="stock"))
     site.admin.set_shared_grant("readers", read="notes")
     site.admin.set_grant("site", grant="readers", write="notes")
-    assert [web.get(f"/v1/items/{ns}").status for ns in ("stock", "notes")] == [403, 200]
+    assert [manager.get(f"/v1/items/{ns}").status for ns in ("stock", "notes")] == [403, 200]
     [member] = site.admin.members(role="client")
     assert (member["name"], member["shared_grant"], member["bearer"]) == ("site", "readers", True)
     site.admin.revoke("site")
     assert site.admin.members(search="site") == []
 
 
-def test_every_way_to_give_a_grant_takes_row_filters(site: Site, web: Web) -> None:
+def test_every_way_to_give_a_grant_takes_row_filters(site: Site, manager: Web) -> None:
     for id, owner in [("a", "ann"), ("b", "bob")]:
         site.admin.put("stock", id, {"owner": owner})
 
     def sees(token: str) -> list[str]:
-        return [it["id"] for it in Web(web.url, token).get("/v1/items/stock").ok()["items"]]
+        return [it["id"] for it in Web(manager.url, token).get("/v1/items/stock").ok()["items"]]
 
     anns, bobs = ([("stock", f"owner = '{it}'")] for it in ("ann", "bob"))
-    token = web("PUT", "/v1/tokens/ann", {"read_where": anns}).ok()["token"]
+    token = manager("PUT", "/v1/tokens/ann", {"read_where": anns}).ok()["token"]
     assert sees(token) == ["a"]
-    web("PUT", "/v1/members/ann/grant", {"read_where": bobs}).ok()
+    manager("PUT", "/v1/members/ann/grant", {"read_where": bobs}).ok()
     assert sees(token) == ["b"]
-    web("PUT", "/v1/grants/own", {"read_where": [["stock", "owner = {name}"]]}).ok()
+    manager("PUT", "/v1/grants/own", {"read_where": [["stock", "owner = {name}"]]}).ok()
     site.admin.set_grant("ann", grant="own")
     assert sees(token) == ["a"]
     assert sees(site.admin.create_token("bob", read_where=bobs)) == ["b"]
-    listed = {it["name"]: it["grant"] for it in web.get("/v1/members").ok()["members"]}
+    listed = {it["name"]: it["grant"] for it in manager.get("/v1/members").ok()["members"]}
     assert listed["bob"]["read_where"] == [list(bobs[0])]
 
-    ticket = web("POST", "/v1/invites/app", {"role": "client", "write_where": anns}).ok()["ticket"]
+    ticket = manager("POST", "/v1/invites/app", {"role": "client", "write_where": anns}).ok()[
+        "ticket"
+    ]
     with foreshore.login(ticket, site.folder / "app") as app:
         app.put("stock", "c", {"owner": "ann"})
         with pytest.raises(foreshore.DeniedError):
             app.put("stock", "d", {"owner": "bob"})
     flat = {"read_where": ["stock", "owner = 1"]}
-    web("PUT", "/v1/tokens/bad", flat).fails(400, "invalid", "field read_where")
+    manager("PUT", "/v1/tokens/bad", flat).fails(400, "invalid", "field read_where")
 
 
-def test_bad_settings_name_their_cause_and_change_nothing(site: Site, web: Web) -> None:
+def test_bad_settings_name_their_cause_and_change_nothing(site: Site, manager: Web) -> None:
     before = catalog(site)
     for cause, response in {
-        "field read: invalid type": web("PUT", "/v1/tokens/a", {"read": "stock"}),
-        'unknown field "raed"': web("PUT", "/v1/tokens/a", {"raed": ["stock"]}),
-        'unknown field "read"': web("POST", "/v1/tokens/boss/replace", {"read": ["stock"]}),
-        "needs a ticket": web("PUT", "/v1/tokens/a", {"role": "edge"}),
-        "not a member name": web("PUT", "/v1/tokens/a%20b", {}),
-        "missing field `role`": web("POST", "/v1/invites/a", {}),
-        "the body": web("PUT", "/v1/grants/a"),
-        "nothing to alter": web("PATCH", "/v1/namespaces/stock", {}),
-        'unknown field "mode"': web("PATCH", "/v1/namespaces/stock", {"mode": "timestamp"}),
+        "field read: invalid type": manager("PUT", "/v1/tokens/a", {"read": "stock"}),
+        'unknown field "raed"': manager("PUT", "/v1/tokens/a", {"raed": ["stock"]}),
+        'unknown field "read"': manager("POST", "/v1/tokens/boss/replace", {"read": ["stock"]}),
+        "needs a ticket": manager("PUT", "/v1/tokens/a", {"role": "edge"}),
+        "not a member name": manager("PUT", "/v1/tokens/a%20b", {}),
+        "missing field `role`": manager("POST", "/v1/invites/a", {}),
+        "the body": manager("PUT", "/v1/grants/a"),
+        "nothing to alter": manager("PATCH", "/v1/namespaces/stock", {}),
+        'unknown field "mode"': manager("PATCH", "/v1/namespaces/stock", {"mode": "timestamp"}),
     }.items():
         response.fails(400, "invalid", cause)
     assert catalog(site) == before

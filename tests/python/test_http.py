@@ -17,7 +17,7 @@ def operations():
 def test_the_description_is_valid_and_names_exactly_what_each_route_takes(web):
     served = Web(web.url).get("/openapi.json").ok()
     validate(served)
-    assert len(list(operations())) == 55
+    assert len(list(operations())) == 56
     taken = {}
     for method, path, operation in operations():
         taken.setdefault(path, set()).add(method)

@@ -23,15 +23,16 @@ def days_left(site: Site) -> dict[str, int | None]:
     }
 
 
-def test_a_token_lasts_ninety_days_and_is_a_problem_for_the_last_fourteen(site: Site) -> None:
+def test_a_token_lasts_ninety_days_and_is_no_problem_until_near_its_end(site: Site) -> None:
     site.token("usual", "--read=stock")
     site.token("lasting", "--read=stock", "--expires=never")
-    site.admin.create_token("later", read="stock", expires="15d")
+    site.admin.create_token("short", read="stock", expires="1d")
     assert site.admin.status()["problem"] is None
-    site.token("soon", "--read=stock", "--expires=13d")
-    assert days_left(site) == {"usual": 90, "lasting": None, "later": 15, "soon": 13}
+    assert days_left(site) == {"usual": 90, "lasting": None, "short": 1}
     assert " never " in site.core.ok("member", "list", "--search=lasting")
-    assert site.admin.status()["problem"].startswith('the token of "soon" expires at')
+    site.token("soon", "--read=stock", "--expires=2s")
+    eventually("it is a problem", lambda: site.admin.status()["problem"] is not None)
+    assert site.admin.status()["problem"].startswith('the token of "soon" expire')
     assert [it["name"] for it in site.admin.members(problem=True)] == ["soon"]
 
     site.token("soon", "--replace")
@@ -101,6 +102,7 @@ def test_mistakes_in_making_and_replacing_name_their_cause(site: Site) -> None:
         "only for --replace": ["other", "--read=stock", "--overlap=1h"],
         "cannot be used with": ["site", "--replace", "--read=notes"],
         "--read-where <SCOPE>": ["site", "--replace", "--read-where", "notes", "a = 1"],
+        "the role admin": ["other", "--read=stock", "--manage"],
         "has a certificate": ["core", "--replace"],
     }.items():
         done = site.core.run("token", *words)

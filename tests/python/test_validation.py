@@ -22,12 +22,12 @@ def test_python_sets_a_schema_and_finds_the_items_that_break_it(site: Site) -> N
     db.put("stock", "jam", {"pence": 2.5})
 
 
-def test_http_does_the_same(site: Site, web: Web) -> None:
+def test_http_does_the_same(site: Site, manager: Web) -> None:
     site.admin.put("stock", "tea", {"pence": "240"})
-    web("PATCH", "/v1/namespaces/stock", {"schema": SCHEMA}).ok()
-    web("PUT", "/v1/items/stock/jam", {"pence": 2.5}).fails(400, "invalid", "field pence")
-    page = web("POST", "/v1/namespaces/stock/check", None).ok()
+    manager("PATCH", "/v1/namespaces/stock", {"schema": SCHEMA}).ok()
+    manager("PUT", "/v1/items/stock/jam", {"pence": 2.5}).fails(400, "invalid", "field pence")
+    page = manager("POST", "/v1/namespaces/stock/check", None).ok()
     assert ([it["id"] for it in page["violations"]], page["next"]) == (["tea"], None)
-    assert web("POST", "/v1/namespaces/stock/check", {"schema": True}).ok()["violations"] == []
-    web("PATCH", "/v1/namespaces/stock", {"schema": None}).ok()
-    assert web("GET", "/v1/namespaces/stock", None).ok()["schema"] is None
+    assert manager("POST", "/v1/namespaces/stock/check", {"schema": True}).ok()["violations"] == []
+    manager("PATCH", "/v1/namespaces/stock", {"schema": None}).ok()
+    assert manager("GET", "/v1/namespaces/stock", None).ok()["schema"] is None

@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use foreshore::{Db, Error, Grant, Result, Role};
 use foreshore_json::options::{
-    AccessOptions, Callable, InviteOptions, OverlapOption, RowFilterOptions, SharedGrantOption,
-    TokenOptions, one_of,
+    AccessOptions, Callable, InviteOptions, ManageOption, OverlapOption, RowFilterOptions,
+    SharedGrantOption, TokenOptions, one_of,
 };
 use foreshore_json::reports;
 use serde_json::json;
@@ -88,9 +88,11 @@ pub struct TokenArgs {
     grant: GrantFlags,
     #[command(flatten)]
     options: TokenOptions,
+    #[command(flatten)]
+    manage: ManageOption,
     /// Give a member that has a token its next one; its role and grant stay as they are
     #[arg(long, conflicts_with_all = [
-        "role", "AccessOptions", "RowFilterOptions", "Callable", "SharedGrantOption",
+        "role", "manage", "AccessOptions", "RowFilterOptions", "Callable", "SharedGrantOption",
     ])]
     replace: bool,
     #[command(flatten)]
@@ -115,7 +117,7 @@ pub async fn invite(session: &Session, args: InviteArgs) -> Result<()> {
 }
 
 pub async fn token(session: &Session, args: TokenArgs) -> Result<()> {
-    let TokenArgs { name, role, grant, options, replace, overlap } = args;
+    let TokenArgs { name, role, grant, options, manage, replace, overlap } = args;
     let token = if replace {
         session.connect().await?.replace_token(options.replacement(name, overlap)).await?
     } else if overlap.overlap.is_some() {
@@ -123,7 +125,9 @@ pub async fn token(session: &Session, args: TokenArgs) -> Result<()> {
     } else {
         let role = role.unwrap_or(Role::Client);
         let (grant, shared) = grant.for_member(&name, role)?;
-        session.connect().await?.create_token_with(options.token(name, role, grant, shared)).await?
+        let mut new = options.token(name, role, grant, shared);
+        new.manages = manage.manage;
+        session.connect().await?.create_token_with(new).await?
     };
     session.report(&token, reports::token(&token))
 }

@@ -124,6 +124,7 @@ pub fn member(member: &MemberStatus) -> Value {
         "shared_grant": member.shared_grant,
         "ephemeral": member.lapses_after.is_some(),
         "bearer": member.is_bearer,
+        "manages": member.manages,
         "expires_at": member.expires_at,
         "last_seen": member.last_seen,
         "connected": member.connected,

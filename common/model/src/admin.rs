@@ -48,6 +48,8 @@ pub enum Admin {
         shared_grant: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         expires: Option<Duration>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        manages: bool,
     },
     ReplaceBearer {
         name: String,

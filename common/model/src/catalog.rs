@@ -53,6 +53,9 @@ pub struct Member {
     /// or has been replaced.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tokens: Vec<BearerToken>,
+    /// Its tokens may change members, issuers and namespaces. No edge is given such a member's entry.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub manages: bool,
     /// What a user's token has said. It is never stored or sent.
     #[serde(skip)]
     pub user: Option<Arc<User>>,
@@ -78,6 +81,7 @@ impl Member {
             lapses_after: None,
             shared: None,
             tokens: Vec::new(),
+            manages: false,
             user: None,
         }
     }

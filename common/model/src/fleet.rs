@@ -106,7 +106,7 @@ pub struct MemberQuery {
     pub connected: Option<bool>,
     /// It is an edge in this state.
     pub state: Option<EdgeState>,
-    /// It last reported a problem, or its token has expired or does so within 14 days.
+    /// It last reported a problem, or its token has expired or soon will.
     pub problem: bool,
     /// It last reported rejected writes.
     pub rejected: bool,

@@ -170,6 +170,9 @@ pub struct MemberStatus {
     /// Whether it has a bearer token, and not a certificate.
     #[serde(default)]
     pub is_bearer: bool,
+    /// Whether that token may change members, issuers and namespaces.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub manages: bool,
     /// When its newest token expires, if it has one that does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,

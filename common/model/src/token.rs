@@ -1,8 +1,8 @@
 //! What the catalog keeps of bearer tokens, and when they expire.
 //!
 //! A member that is made for a token has that token's key as its own, for as long as it exists. If
-//! the token never expires, and is a client's or is of format 1, that is all. Otherwise, and once a token
-//! has been replaced, the member lists the tokens that identify it, and its own key lets nobody in.
+//! the token never expires, that is all. Otherwise, and once a token has been replaced, the member lists
+//! the tokens that identify it, and its own key lets nobody in.
 //!
 //! An edge of format 1 ignores the list and goes by the key. So the key in the entry that any edge
 //! is given is that of a token which never expires, or else one that no token has.
@@ -26,10 +26,9 @@ pub struct BearerToken {
     /// The first moment at which it is refused, by the core's clock.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,
-    /// It is an administrator's, and may also change namespaces, issuers and members. One of format 1
-    /// may not.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_full: bool,
+    /// When it was made. None for one that its member did not list at first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_at: Option<Timestamp>,
 }
 
 impl BearerToken {
@@ -37,7 +36,7 @@ impl BearerToken {
     pub const LIFETIME: Duration = Duration::from_hours(90 * 24);
     /// How long a replaced token goes on working, unless it is told otherwise.
     pub const OVERLAP: Duration = Duration::from_hours(24);
-    /// How long before a token expires that becomes a problem of the cores.
+    /// How long before a token expires that becomes a problem of the cores, at most.
     pub const WARNING: Duration = Duration::from_hours(14 * 24);
     /// Starts the key of every token, and the fingerprint of no public key.
     #[doc(hidden)]
@@ -61,6 +60,14 @@ impl Member {
         self.tokens.first()?.expires_at
     }
 
+    /// When that expiry becomes a problem of the cores: for the last third of the token's life, and for
+    /// no longer than [`BearerToken::WARNING`].
+    pub fn warns_at(&self) -> Option<Timestamp> {
+        let (end, made_at) = (self.expires_at()?, self.tokens.first()?.made_at);
+        let life = made_at.map_or(Duration::MAX, |made_at| end.since(made_at));
+        Some(end - BearerToken::WARNING.min(life / 3))
+    }
+
     /// Whether this is the key of its certificate, or of one of its tokens, expired or not.
     #[doc(hidden)]
     pub fn has_key(&self, key: &str) -> bool {
@@ -82,26 +89,11 @@ impl Member {
         }
     }
 
-    /// Refuses an administrator's token that is not [full](BearerToken::is_full). Any other key is left
-    /// to the check of the role.
-    #[doc(hidden)]
-    pub fn check_token_is_full(&self, key: &str) -> Result<()> {
-        let is_full = self.tokens.iter().any(|token| token.key == key && token.is_full);
-        if is_full || !self.is_bearer() || !self.role.administers() {
-            return Ok(());
-        }
-        Err(Error::denied(format!(
-            "this token of {:?} was made by an earlier release, and administers only indexes and \
-             sinks; `token --replace` makes one that can do this",
-            self.name
-        )))
-    }
-
     /// A bearer's tokens, whether or not it lists them.
     #[doc(hidden)]
     pub fn all_tokens(&self) -> Vec<BearerToken> {
         match &self.tokens[..] {
-            [] => vec![BearerToken { key: self.key.clone(), expires_at: None, is_full: false }],
+            [] => vec![BearerToken { key: self.key.clone(), expires_at: None, made_at: None }],
             tokens => tokens.to_vec(),
         }
     }
@@ -151,13 +143,20 @@ pub struct NewToken {
     pub shared_grant: Option<String>,
     /// How long the token lasts. None is for ever.
     pub expires: Option<Duration>,
+    /// See [`NewToken::managing`].
+    pub manages: bool,
 }
 
 impl NewToken {
     /// A token that lasts for [`BearerToken::LIFETIME`].
     pub fn new(name: impl Into<String>, role: Role, grant: Grant) -> Self {
         let expires = Some(BearerToken::LIFETIME);
-        Self { name: name.into(), role, grant, shared_grant: None, expires }
+        Self { name: name.into(), role, grant, shared_grant: None, expires, manages: false }
+    }
+
+    /// Lets an administrator's token change members, issuers and namespaces too. No edge accepts it.
+    pub fn managing(self) -> Self {
+        Self { manages: true, ..self }
     }
 
     /// Gives the member a shared grant, as well as its own.
@@ -172,8 +171,8 @@ impl NewToken {
 
     #[doc(hidden)]
     pub fn change(self, secret_hash: String) -> Admin {
-        let Self { name, role, grant, shared_grant, expires } = self;
-        Admin::AddBearer { name, role, grant, secret_hash, shared_grant, expires }
+        let Self { name, role, grant, shared_grant, expires, manages } = self;
+        Admin::AddBearer { name, role, grant, secret_hash, shared_grant, expires, manages }
     }
 }
 
@@ -228,8 +227,7 @@ mod tests {
     }
 
     fn replace(member: &mut Member, key: &str, end: Option<u64>, now: u64, overlap: u64) {
-        let is_full = member.role.administers();
-        let new = BearerToken { key: key.into(), expires_at: end.map(at), is_full };
+        let new = BearerToken { key: key.into(), expires_at: end.map(at), made_at: Some(at(now)) };
         member.replace_token(new, at(now), Duration::from_secs(overlap)).unwrap();
     }
 
@@ -264,19 +262,20 @@ mod tests {
     }
 
     #[test]
-    fn an_administrators_token_of_format_1_gains_no_power_even_through_an_overlap() {
-        let mut member = Member { role: Role::Admin, ..bearer() };
-        assert!(member.check_token_is_full("token:a").is_err());
-        replace(&mut member, "token:b", None, 0, 10);
-        assert!(works(&member, "token:a", 0) && member.check_token_is_full("token:a").is_err());
-        member.check_token_is_full("token:b").unwrap();
+    fn the_warning_takes_the_last_third_of_a_tokens_life_and_fourteen_days_at_most() {
+        let (mut member, day) = (bearer(), 86_400);
+        assert_eq!(member.warns_at(), None);
+        for (life, quiet) in [(3_600, 2_400), (12 * day, 8 * day), (90 * day, 76 * day)] {
+            replace(&mut member, "token:b", Some(day + life), day, 0);
+            assert_eq!(member.warns_at(), Some(at(day + quiet)));
+        }
     }
 
     #[test]
     fn a_member_has_only_so_many_tokens() {
         let mut member = bearer();
         (1..limits::TOKENS.max).for_each(|n| replace(&mut member, &n.to_string(), None, 0, 10));
-        let new = BearerToken { key: "more".into(), expires_at: None, is_full: false };
+        let new = BearerToken { key: "more".into(), expires_at: None, made_at: None };
         assert!(member.replace_token(new, at(1), Duration::from_secs(10)).is_err());
         replace(&mut member, "more", None, 1, 0);
         assert_eq!(member.tokens.len(), 1);

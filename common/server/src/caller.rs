@@ -238,8 +238,11 @@ fn unknown_peer(Peer { name, key, .. }: &Peer, own: &Member) -> Error {
     if !key.starts_with(BearerToken::KEY_PREFIX) {
         return unknown(name, own);
     }
-    let other =
-        if own.role == Role::Core { "" } else { ", or its grant and this edge's share nothing" };
+    let other = if own.role == Role::Core {
+        ""
+    } else {
+        ", or it is only for cores, or its grant and this edge's share nothing"
+    };
     Error::denied(format!("this token of {name:?} was revoked or replaced{other}"))
 }
 

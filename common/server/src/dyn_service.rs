@@ -20,6 +20,9 @@ pub trait DynService: Send + Sync {
     /// The time for a request's id.
     fn now(&self) -> Timestamp;
 
+    /// The fingerprint of the cluster's authority, in hex.
+    fn cluster(&self) -> &str;
+
     fn pool(&self) -> &Pool;
 
     fn connections(&self) -> ConnectionCounts;
@@ -67,11 +70,16 @@ pub(crate) struct PooledService<N: Node> {
     pub service: Arc<Service<N>>,
     pub pool: Pool,
     pub slots: Slots,
+    pub cluster: String,
 }
 
 impl<N: Node> DynService for PooledService<N> {
     fn now(&self) -> Timestamp {
         self.service.request_time()
+    }
+
+    fn cluster(&self) -> &str {
+        &self.cluster
     }
 
     fn pool(&self) -> &Pool {

@@ -91,6 +91,7 @@ impl Server {
             service: service.clone(),
             pool: pool.clone(),
             slots: slots.clone(),
+            cluster: listener.profile().cluster().into(),
         });
         let acceptor = Arc::new(Acceptor {
             service,

@@ -129,7 +129,7 @@ pub struct Catalog {
     names_by_key: ByName<String>,
     /// The members that are not edges.
     clients: NameSet,
-    /// The members whose newest token expires, by [`expiry_key`].
+    /// The members whose newest token expires, by the [`expiry_key`] of when its warning starts.
     expiring: NameSet,
     /// How many namespaces have a schema or a validator.
     validated: usize,
@@ -258,8 +258,8 @@ impl Catalog {
                 self.revocations = Arc::default();
             }
             self.clients.remove(name);
-            if let Some(end) = old.expires_at() {
-                self.expiring.remove(&expiry_key(end, name));
+            if let Some(start) = old.warns_at() {
+                self.expiring.remove(&expiry_key(start, name));
             }
             if self.names_by_key.get(&old.key).is_some_and(|it| it.as_str() == name) {
                 self.names_by_key.remove(&old.key);
@@ -273,8 +273,8 @@ impl Catalog {
         if member.role != Role::Edge {
             self.clients.insert(name);
         }
-        if let Some(end) = member.expires_at() {
-            self.expiring.insert(&expiry_key(end, name));
+        if let Some(start) = member.warns_at() {
+            self.expiring.insert(&expiry_key(start, name));
         }
         self.names_by_key.insert(member.key.clone(), Arc::new(name.to_owned()));
         if let Some(shared) = member.shared_grant() {
@@ -300,11 +300,13 @@ impl Catalog {
         self.members.get(self.names_by_key.get(key)?)
     }
 
-    /// The members whose newest token expires by `time`, and when it does, the earliest first.
-    pub fn expiring_by(&self, time: Timestamp) -> impl Iterator<Item = (&str, Timestamp)> {
-        let names = self.expiring.iter().map(|key| &key[EXPIRY_DIGITS..]);
-        let ends = names.filter_map(|name| Some((name, self.members.get(name)?.expires_at()?)));
-        ends.take_while(move |(_, end)| *end <= time)
+    /// The members whose [warning](Member::warns_at) has started by `now`, in the order in which those
+    /// did, and when each one's newest token expires.
+    pub fn expiring_at(&self, now: Timestamp) -> impl Iterator<Item = (&str, Timestamp)> {
+        let members =
+            self.expiring.iter().filter_map(|key| self.members.get(&key[EXPIRY_DIGITS..]));
+        let due = members.take_while(move |member| member.warns_at() <= Some(now));
+        due.filter_map(|member| Some((member.name.as_str(), member.expires_at()?)))
     }
 
     /// The members that have this shared grant, by name.
@@ -318,7 +320,7 @@ impl Catalog {
         match members.all {
             MemberClass::Everyone => return self.members.values().collect(),
             MemberClass::Clients => names.extend(self.clients.iter()),
-            MemberClass::Nobody => {}
+            MemberClass::Users | MemberClass::Nobody => {}
         }
         names.extend(members.names.iter());
         names.into_iter().filter_map(|name: &String| self.members.get(name)).collect()
@@ -415,16 +417,17 @@ mod tests {
     }
 
     #[test]
-    fn members_are_found_by_the_expiry_of_their_newest_token() {
+    fn members_are_found_once_the_warning_of_their_newest_token_has_started() {
         let (mut catalog, at) = (Catalog::default(), Timestamp::from_micros);
-        for (name, end) in [("a", 30), ("b", 20), ("c", 10), ("d", 5), ("c", 40)] {
+        for (name, end) in [("a", 45), ("b", 21), ("c", 12), ("d", 6), ("c", 48)] {
             let mut member = Member::new(name.into(), Role::Client, Grant::default(), name.into());
             member.tokens = member.all_tokens();
+            member.tokens[0].made_at = Some(at(0));
             member.tokens[0].end_by(at(end));
             catalog.set_member(name, Some(member));
         }
         catalog.set_member("d", None);
-        assert_eq!(Vec::from_iter(catalog.expiring_by(at(30))), [("b", at(20)), ("a", at(30))]);
+        assert_eq!(Vec::from_iter(catalog.expiring_at(at(30))), [("b", at(21)), ("a", at(45))]);
         assert_eq!(catalog.expiring.iter().count(), 3);
     }
 

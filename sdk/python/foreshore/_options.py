@@ -118,6 +118,7 @@ class MemberGrantOptions(GrantOptions, total=False):
 
 class TokenOptions(MemberGrantOptions, total=False):
     expires: Duration
+    manage: bool
 
 
 class ReplaceTokenOptions(TypedDict, total=False):

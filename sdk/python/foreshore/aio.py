@@ -447,6 +447,7 @@ class Db(shared.Base):
         """Adds a member for HTTP, and returns its bearer token, which cannot be shown again.
 
         The token lasts for 90 days, unless `expires` is another duration or "never".
+        With `manage`, an admin's can change members, issuers and namespaces, and fails at edges.
         """
         return str(await self._request("create_token", name, role, options=options))
 
@@ -529,7 +530,7 @@ class Db(shared.Base):
         await self._request("renew_token")
 
     async def sign_out(self, *, wipe: bool = True, force: bool = False) -> None:
-        """Closes the handle, and wipes an edge. While writes are pending it fails, unless forced."""
+        """Closes the handle, and wipes an edge. Unless forced, pending writes make it fail."""
         await run(self._handle.sign_out(wipe, force))
 
     async def close(self) -> None:

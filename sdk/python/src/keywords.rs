@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use foreshore_json::options::{
     AggregateOptions, Background, Buffered, CallOptions, DelayOptions, DeleteOptions, EventOptions,
     Freshness, GrantFields, Independent, IndexOptions, InviteOptions, KeyOptions, Kind,
-    MemberListOptions, NamespaceOptions, Options, OrderOptions, OverlapOption, Params,
-    PatchOptions, PutOptions, RuleOptions, ScanOptions, SearchOptions, SelectOptions,
+    ManageOption, MemberListOptions, NamespaceOptions, Options, OrderOptions, OverlapOption,
+    Params, PatchOptions, PutOptions, RuleOptions, ScanOptions, SearchOptions, SelectOptions,
     SharedGrantOption, SinkOptions, Source, TokenOptions, WatchOptions, WriteOptions,
 };
 use pyo3::prelude::*;
@@ -56,7 +56,7 @@ methods! {
     create_index: IndexOptions, [];
     create_sink: SinkOptions, [];
     invite: (GrantFields, SharedGrantOption, InviteOptions), [];
-    create_token: (GrantFields, SharedGrantOption, TokenOptions), [];
+    create_token: (GrantFields, SharedGrantOption, TokenOptions, ManageOption), [];
     replace_token: (TokenOptions, OverlapOption), [];
     members: MemberListOptions, [];
     set_grant: (GrantFields, SharedGrantOption), [];

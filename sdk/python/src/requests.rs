@@ -78,8 +78,9 @@ requests! {
         let invite = options.invite(name, by_name(&role)?, grant.0, shared.grant)?;
         db.invite(invite).await?
     };
-    create_token(name: String, role: String; (grant, shared, options)) => {
-        let new = options.token(name, by_name(&role)?, grant.0, shared.grant);
+    create_token(name: String, role: String; (grant, shared, options, manage)) => {
+        let mut new = options.token(name, by_name(&role)?, grant.0, shared.grant);
+        new.manages = manage.manage;
         db.create_token_with(new).await?
     };
     replace_token(name: String; (options, overlap)) =>

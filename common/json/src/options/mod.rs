@@ -50,4 +50,4 @@ pub use params::{
 pub use requests::*;
 pub use row_filters::{RowFilterOptions, filtered_scopes};
 pub use settings::*;
-pub use tokens::{OverlapOption, TokenOptions};
+pub use tokens::{ManageOption, OverlapOption, TokenOptions};

@@ -15,6 +15,11 @@ options! {
         expires: Option<TokenLifetime>,
     }
 
+    pub struct ManageOption {
+        /// Let an admin's token change members, issuers and namespaces too; no edge accepts it
+        manage: bool,
+    }
+
     pub struct OverlapOption {
         /// How long the tokens that are replaced go on working; 0 ends them at once [default: 1d]
         #[arg(value_name = "DURATION", value_parser = parse_duration)]

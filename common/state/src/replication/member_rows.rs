@@ -15,10 +15,11 @@ use foreshore_model::{Error, Grant, Position, Result, Role, limits};
 use crate::{ByName, Entry, Snapshot, View};
 
 /// The member as the holder of `grant` sees it. If their grants share nothing it is hidden, unless
-/// it is an edge: its relay must still be able to tell it to drop its data.
+/// it is an edge: its relay must still be able to tell it to drop its data. One that manages is always
+/// hidden, so that its token is of no use at an edge.
 pub fn member_for(grant: &Grant, member: &Member) -> Option<Member> {
     let grant = member.grant.intersection(grant);
-    let is_known = grant != Grant::default() || member.role == Role::Edge;
+    let is_known = !member.manages && (grant != Grant::default() || member.role == Role::Edge);
     is_known.then(|| Member { grant, key: member.key_for_edges(), shared: None, ..member.clone() })
 }
 
@@ -161,5 +162,5 @@ impl<'a, S: Snapshot> Expander<'a, S> {
 
 /// False if the name alone shows that the edge does not hold this member.
 pub(super) fn may_hold(filter: &ReplicationFilter, name: &str) -> bool {
-    filter.members.all != MemberClass::Nobody || filter.members.names.contains(name)
+    filter.members.all >= MemberClass::Clients || filter.members.names.contains(name)
 }

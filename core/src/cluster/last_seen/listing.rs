@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::catalog::{BearerToken, Member};
+use foreshore_model::catalog::Member;
 use foreshore_model::last_seen::ReceivedReport;
 use foreshore_model::limits::PAGE_BYTES;
 use foreshore_model::{
@@ -213,7 +213,7 @@ impl<'a> MemberView<'a> {
 
     fn has_problem(self, row: &Row<'_>) -> bool {
         row.report.is_some_and(|it| it.problem.is_some())
-            || row.member.expires_at().is_some_and(|end| end <= self.now + BearerToken::WARNING)
+            || row.member.warns_at().is_some_and(|start| start <= self.now)
     }
 
     /// `search` is the query's, in lower case.
@@ -236,6 +236,7 @@ impl<'a> MemberView<'a> {
             shared_grant: member.shared_grant().map(String::from),
             lapses_after: member.lapses_after,
             is_bearer: member.is_bearer(),
+            manages: member.manages,
             expires_at: member.expires_at(),
             last_seen: self.records.last_seen(&member.name, self.now),
             connected: self.is_connected(row),

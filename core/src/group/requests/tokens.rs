@@ -19,11 +19,11 @@ use crate::group::Group;
 const NAMED: usize = 5;
 
 impl Group {
-    /// Names the members whose newest token has expired or soon will, the earliest first.
+    /// Names the members whose newest token has expired or soon will, the oldest warning first.
     pub fn expiring_tokens(&self) -> Option<String> {
         let view = self.view();
         let now = self.now().max(view.replica.time);
-        let mut due = view.catalog().expiring_by(now + BearerToken::WARNING);
+        let mut due = view.catalog().expiring_at(now);
         let mut named = Vec::from_iter(due.by_ref().take(NAMED).map(|(name, end)| {
             let verb = if end <= now { "expired" } else { "expires" };
             format!("the token of {name:?} {verb} at {end}")
@@ -50,11 +50,7 @@ pub(super) fn check_may_make(author: &Member, change: &Admin, catalog: &Catalog)
     Ok(())
 }
 
-fn token(
-    (secret_hash, role): (&str, Role),
-    expires: Option<Duration>,
-    now: Timestamp,
-) -> Result<BearerToken> {
+fn token(secret_hash: &str, expires: Option<Duration>, now: Timestamp) -> Result<BearerToken> {
     if secret_hash.len() != 64 || !secret_hash.bytes().all(|digit| digit.is_ascii_hexdigit()) {
         return Err(Error::invalid("the hash of a token's secret is 64 hex digits"));
     }
@@ -62,17 +58,20 @@ fn token(
         return Err(Error::invalid("a token cannot expire at once; for no expiry, say `never`"));
     }
     let expires_at = expires.map(|lifetime| now + lifetime);
-    Ok(BearerToken { key: Token::member_key(secret_hash), expires_at, is_full: role.administers() })
+    Ok(BearerToken { key: Token::member_key(secret_hash), expires_at, made_at: Some(now) })
 }
 
 pub(super) fn add(txn: &mut Txn<impl Snapshot>, new: NewToken, secret_hash: &str) -> Result<()> {
-    let NewToken { name, role, grant, shared_grant, expires, .. } = new;
+    let NewToken { name, role, grant, shared_grant, expires, manages, .. } = new;
     limits::check_name("member", &name)?;
     grant.validate()?;
     if !matches!(role, Role::Client | Role::Admin) {
         return Err(Error::invalid("a token is for a client or an admin; a node needs a ticket"));
     }
-    let token = token((secret_hash, role), expires, txn.now())?;
+    if manages && role != Role::Admin {
+        return Err(Error::invalid("only a token with the role admin can manage"));
+    }
+    let token = token(secret_hash, expires, txn.now())?;
     match txn.catalog().members.get(&name) {
         Some(member) if member.is_bearer() => {
             return Err(Error::condition_failed(format!(
@@ -83,8 +82,8 @@ pub(super) fn add(txn: &mut Txn<impl Snapshot>, new: NewToken, secret_hash: &str
         None => {}
     }
     let grant = grant_for(role, grant, shared_grant.is_some())?;
-    let mut member = Member::new(name, role, grant, token.key.clone());
-    member.tokens.extend(Some(token).filter(|token| token.expires_at.is_some() || token.is_full));
+    let mut member = Member { manages, ..Member::new(name, role, grant, token.key.clone()) };
+    member.tokens.extend(Some(token).filter(|token| token.expires_at.is_some()));
     put_member(txn, member, shared_grant).map(drop)
 }
 
@@ -95,7 +94,7 @@ pub(super) fn replace(
 ) -> Result<()> {
     limits::check_name("member", &name)?;
     let member = txn.catalog().members.get(&name).ok_or_else(|| no_such_member(&name))?;
-    let token = token((secret_hash, member.role), expires, txn.now())?;
+    let token = token(secret_hash, expires, txn.now())?;
     let mut member = Member::clone(member);
     if !member.is_bearer() {
         return Err(Error::invalid(format!("{name:?} has a certificate, and no token to replace")));

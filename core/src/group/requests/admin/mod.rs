@@ -86,9 +86,9 @@ pub fn apply(txn: &mut Txn<impl Snapshot>, change: Admin, checked: Plugin) -> Re
         }
         Admin::CreateTextIndex { ns, index } => indexes::create_on_text(txn, &ns, index),
         Admin::DropIndex { ns, name } => indexes::drop(txn, &ns, &name),
-        Admin::AddBearer { name, role, grant, secret_hash, shared_grant, expires } => {
+        Admin::AddBearer { name, role, grant, secret_hash, shared_grant, expires, manages } => {
             let mut new = NewToken::new(name, role, grant).expires(expires);
-            new.shared_grant = shared_grant;
+            (new.shared_grant, new.manages) = (shared_grant, manages);
             tokens::add(txn, new, &secret_hash)
         }
         Admin::ReplaceBearer { name, secret_hash, expires, overlap } => {
