@@ -158,7 +158,6 @@ mod tests {
         let follow = Follow {
             wanted: Scopes::all(),
             held: Some((Position::ORIGIN, held.clone())),
-            copying: None,
             has_alternatives: true,
             members: named(&["till", "new"]),
             ..Follow::default()
@@ -168,7 +167,6 @@ mod tests {
                 target: held.clone(),
                 kept,
                 kept_members,
-                only_new_members: false,
                 cursor: "".into(),
                 ..CopyPlan::default()
             };

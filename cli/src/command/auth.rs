@@ -5,10 +5,9 @@ use std::path::Path;
 use clap::Subcommand;
 use foreshore::user::{self, IssuerStatus, NewIssuer};
 use foreshore::{Result, Role, limits};
-use foreshore_json::options::{AccessOptions, Callable, RowFilterOptions};
 use foreshore_json::reports;
 
-use super::member::{describe, warn_if_empty};
+use super::member::{AccessFlags, describe, warn_if_empty};
 use crate::session::Session;
 use crate::table::Table;
 use crate::{input, output};
@@ -33,11 +32,7 @@ pub enum Command {
         #[arg(long, value_name = "FILE|URL")]
         jwks: Option<String>,
         #[command(flatten)]
-        access: AccessOptions,
-        #[command(flatten)]
-        rows: RowFilterOptions,
-        #[command(flatten)]
-        callable: Callable,
+        access: AccessFlags,
     },
     /// Show each issuer, and how many of its users are syncing
     List,
@@ -59,8 +54,8 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     let db = session.connect().await?;
     let (done, name, position) = match command {
         Command::List => return print(session, db.issuers().await?),
-        Command::Add { name, issuer, audience, jwks, access, rows, callable } => {
-            let grant = rows.apply(access.grant(callable))?;
+        Command::Add { name, issuer, audience, jwks, access } => {
+            let grant = access.grant()?;
             warn_if_empty(&name, &grant, "auth add");
             let new = NewIssuer::new(&name, issuer, audience, grant);
             let new = match jwks {

@@ -2,10 +2,9 @@
 
 use clap::Subcommand;
 use foreshore::{Result, Role, SharedGrant};
-use foreshore_json::options::{AccessOptions, Callable, RowFilterOptions};
 use foreshore_json::reports;
 
-use super::member::{describe, warn_if_empty};
+use super::member::{AccessFlags, describe, warn_if_empty};
 use crate::output;
 use crate::session::Session;
 use crate::table::Table;
@@ -17,11 +16,7 @@ pub enum Command {
     Set {
         name: String,
         #[command(flatten)]
-        access: AccessOptions,
-        #[command(flatten)]
-        rows: RowFilterOptions,
-        #[command(flatten)]
-        callable: Callable,
+        access: AccessFlags,
     },
     /// Show each shared grant, and how many members and tickets have it
     List,
@@ -36,8 +31,8 @@ pub async fn run(session: &Session, command: Command) -> Result<()> {
     let (done, name, position) = match command {
         Command::List => return print(session, db.shared_grants().await?),
         Command::Show { name } => return print(session, vec![db.shared_grant(&name).await?]),
-        Command::Set { name, access, rows, callable } => {
-            let grant = rows.apply(access.grant(callable))?;
+        Command::Set { name, access } => {
+            let grant = access.grant()?;
             warn_if_empty(&name, &grant, "grant set");
             ("set", name.clone(), db.set_shared_grant(&name, grant).await?)
         }

@@ -33,13 +33,25 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct GrantFlags {
+pub struct AccessFlags {
     #[command(flatten)]
     access: AccessOptions,
     #[command(flatten)]
     rows: RowFilterOptions,
     #[command(flatten)]
     callable: Callable,
+}
+
+impl AccessFlags {
+    pub fn grant(self) -> Result<Grant> {
+        self.rows.apply(self.access.grant(self.callable))
+    }
+}
+
+#[derive(Args)]
+pub struct GrantFlags {
+    #[command(flatten)]
+    own: AccessFlags,
     #[command(flatten)]
     shared: SharedGrantOption,
 }
@@ -47,8 +59,7 @@ pub struct GrantFlags {
 impl GrantFlags {
     /// The member's own grant, and the name of its shared one.
     fn for_member(self, name: &str, role: Role) -> Result<(Grant, Option<String>)> {
-        let (grant, shared) =
-            (self.rows.apply(self.access.grant(self.callable))?, self.shared.grant);
+        let (grant, shared) = (self.own.grant()?, self.shared.grant);
         if role.administers() {
             if grant != Grant::default() {
                 output::warn(

@@ -150,7 +150,6 @@ pub fn requests() -> Vec<Vec<u8>> {
     let create = Admin::CreateNamespace(NewNamespace::new("stock").rule(Rule::Ttl(Some(minute))));
     let follow = Follow {
         wanted: Scopes::all(),
-        held: None,
         copying: Some((position(3), plan())),
         has_alternatives: true,
         members: Members::none().with("kiosk"),

@@ -383,7 +383,6 @@ mod tests {
             target: filter(had.clone()),
             kept,
             kept_members,
-            only_new_members: false,
             cursor,
             ..CopyPlan::default()
         };
@@ -391,7 +390,6 @@ mod tests {
             wanted: Scopes::all(),
             held: Some((Position::ORIGIN, filter(had))),
             copying: is_copying.then_some((Position::ORIGIN, plan)),
-            has_alternatives: false,
             members: asks.clone(),
             ..Follow::default()
         };
@@ -451,14 +449,7 @@ mod tests {
             let (wanted, members) = (Scopes::all(), own.with("till"));
             let (held, due) = (filter(had, own.clone()), filter(has, members.clone()));
             let held = Some((Position::ORIGIN, held));
-            let follow = Follow {
-                wanted,
-                held,
-                copying: None,
-                has_alternatives: false,
-                members,
-                ..Follow::default()
-            };
+            let follow = Follow { wanted, held, members, ..Follow::default() };
             let mut cursor = Cursor::new("edge", follow, due.clone(), false, view, usize::MAX);
             assert_eq!(cursor.copy.as_ref().unwrap().only_new_members, is_due);
             // As when it is resumed at another relay.
@@ -490,14 +481,7 @@ mod tests {
         for (view, is_in_place) in [(&whole, true), (&lacking, false)] {
             let (wanted, members) = (Scopes::all(), Members::everyone());
             let held = Some((Position::ORIGIN, ReplicationFilter::default()));
-            let follow = Follow {
-                wanted,
-                held,
-                copying: None,
-                has_alternatives: false,
-                members,
-                ..Follow::default()
-            };
+            let follow = Follow { wanted, held, members, ..Follow::default() };
             let wider = ReplicationFilter { scopes: Scopes::all(), ..ReplicationFilter::default() };
             let mut cursor = Cursor::new("edge", follow, wider, false, view, usize::MAX);
             cursor.check_keeps_everyone(view);
@@ -530,22 +514,13 @@ mod tests {
         );
         let plan = CopyPlan {
             target: target.clone(),
-            kept: None,
             kept_members,
-            only_new_members: false,
             cursor: Bytes::new(),
             ..CopyPlan::default()
         };
         for (copying, is_news) in [(None, true), (Some((Position::ORIGIN, plan)), false)] {
             let (wanted, members) = (Scopes::all(), Members::everyone());
-            let follow = Follow {
-                wanted,
-                held: None,
-                copying,
-                has_alternatives: false,
-                members,
-                ..Follow::default()
-            };
+            let follow = Follow { wanted, copying, members, ..Follow::default() };
             let mut cursor = Cursor::new("edge", follow, target.clone(), true, &view, usize::MAX);
             cursor.retarget(ReplicationFilter::default(), &view);
             cursor.announce_copy(view.catalog(), |_| 0);

@@ -41,14 +41,7 @@ fn fleet(count: usize) -> Rig {
 
 /// The feed of an edge that has all that it should at `position`, and serves `members`.
 fn resume(rig: &Rig, edge: usize, position: Position, members: Members) -> TestFeed {
-    let mut follow = Follow {
-        wanted: Scopes::all(),
-        held: None,
-        copying: None,
-        has_alternatives: false,
-        members,
-        ..Follow::default()
-    };
+    let mut follow = Follow { wanted: Scopes::all(), members, ..Follow::default() };
     let peer = Peer { name: edge.to_string(), role: Role::Edge, key: edge.to_string() };
     let own = Arc::new(member("core", Role::Core, "*"));
     let follower = Follower::new(own, Identity::Peer(peer.into()), &follow).unwrap();
@@ -161,14 +154,7 @@ fn nothing_from_a_narrowing_on_is_sent_under_the_old_grant() {
 #[test]
 fn an_edges_grant_widens_only_when_its_relay_has_rewritten_every_entry() {
     let (wanted, members) = (Scopes::all(), Members::everyone());
-    let follow = Follow {
-        wanted,
-        held: None,
-        copying: None,
-        has_alternatives: false,
-        members,
-        ..Follow::default()
-    };
+    let follow = Follow { wanted, members, ..Follow::default() };
     let peer = Peer { name: "0".into(), role: Role::Edge, key: "0".into() };
     let relay = Arc::new(member("relay", Role::Edge, "n/all/"));
     let follower = Follower::new(relay.clone(), Identity::Peer(peer.into()), &follow).unwrap();

@@ -158,14 +158,7 @@ fn a_copy_has_the_members_of_its_filter_and_scans_no_others() {
     core.share("stock/{name}/");
     let (view, target) = (core.view(), filter(Clients, "bob cat nobody"));
     let (kept_members, cursor) = (Members::none(), Bytes::new());
-    let plan = CopyPlan {
-        target,
-        kept: None,
-        kept_members,
-        only_new_members: false,
-        cursor,
-        ..CopyPlan::default()
-    };
+    let plan = CopyPlan { target, kept_members, cursor, ..CopyPlan::default() };
     let scanned = still_to_copy(&plan, view.catalog());
     for entry in [Entry::Member("ann"), Entry::Member("bob"), Entry::Grant("shops")] {
         assert!(!scanned.iter().any(|range| range.contains(&entry.key())), "{entry}");

@@ -250,14 +250,7 @@ fn begin_with_members(
         members,
         ..ReplicationFilter::default()
     };
-    let plan = CopyPlan {
-        target,
-        kept,
-        kept_members,
-        only_new_members: false,
-        cursor: Bytes::new(),
-        ..CopyPlan::default()
-    };
+    let plan = CopyPlan { target, kept, kept_members, cursor: Bytes::new(), ..CopyPlan::default() };
     let position = Position::ORIGIN;
     replica
         .feed(FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false })

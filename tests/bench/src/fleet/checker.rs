@@ -43,7 +43,6 @@ impl Checker {
             wanted: Scopes::all(),
             held: self.held.clone().map(|held| (self.position, held)),
             copying: self.copy.clone().map(|plan| (self.position, plan)),
-            has_alternatives: false,
             members: Members::none(),
             ..Follow::default()
         }

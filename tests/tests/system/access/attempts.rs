@@ -75,14 +75,7 @@ pub fn follow(
     copying: Option<(Position, CopyPlan)>,
 ) -> Attempt {
     let members = Members::none().with(SHARER);
-    let follow = Follow {
-        wanted: Scopes::all(),
-        held,
-        copying,
-        has_alternatives: false,
-        members,
-        ..Follow::default()
-    };
+    let follow = Follow { wanted: Scopes::all(), held, copying, members, ..Follow::default() };
     shows_the_value(Request::Follow(follow.into()), Region::Ours)
 }
 

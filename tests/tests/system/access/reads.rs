@@ -121,14 +121,7 @@ impl Cell<'_> {
 
     pub async fn resume_a_copy_of_everything(&self) -> Attempt {
         let (target, kept_members) = (everything(), everything().members);
-        let plan = CopyPlan {
-            target,
-            kept: None,
-            kept_members,
-            only_new_members: false,
-            cursor: Bytes::new(),
-            ..CopyPlan::default()
-        };
+        let plan = CopyPlan { target, kept_members, cursor: Bytes::new(), ..CopyPlan::default() };
         follow(None, Some((self.stage.beginning, plan)))
     }
 

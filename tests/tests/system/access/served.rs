@@ -43,14 +43,7 @@ pub async fn open_feed(
 ) -> (Client, Subscription) {
     let profile = foreshore_net::Profile::load(cluster.path(name)).unwrap();
     let client = Client::new(&profile, vec![cluster.core.address.to_string()]);
-    let follow = Follow {
-        wanted: Scopes::all(),
-        held,
-        copying: None,
-        has_alternatives: false,
-        members,
-        ..Follow::default()
-    };
+    let follow = Follow { wanted: Scopes::all(), held, members, ..Follow::default() };
     let feed =
         client.subscribe(Request::Follow(follow.into()), Context::default(), WAIT_LIMIT).await;
     (client, feed.unwrap())

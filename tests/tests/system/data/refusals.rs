@@ -137,14 +137,7 @@ async fn an_edge_that_knows_no_subtrees_is_not_told_that_it_holds_one() {
     let connection = raw_connection(&cluster, "edge").await;
     let (send, receive) = connection.open_bi().await.unwrap();
     let (wanted, members) = (scopes("*"), Default::default());
-    let follow = Follow {
-        wanted,
-        held: None,
-        copying: None,
-        has_alternatives: false,
-        members,
-        ..Follow::default()
-    };
+    let follow = Follow { wanted, members, ..Follow::default() };
     let (request, context) = (Request::Follow(follow.into()), Default::default());
     let mut writer = FrameWriter::new(send, false);
     writer.send(&RequestFrame { id: 1, timeout_ms: 60_000, context, request }).await.unwrap();

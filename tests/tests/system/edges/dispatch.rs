@@ -100,14 +100,7 @@ pub async fn follow(edge: &Client) -> Subscription {
 
 async fn follow_from(edge: &Client, held: Option<Held>) -> Subscription {
     let (wanted, members) = (scopes("*"), Members::none());
-    let follow = Follow {
-        wanted,
-        held,
-        copying: None,
-        has_alternatives: false,
-        members,
-        ..Follow::default()
-    };
+    let follow = Follow { wanted, held, members, ..Follow::default() };
     edge.subscribe(Request::Follow(follow.into()), Context::default(), WAIT_LIMIT).await.unwrap()
 }
 

@@ -18,14 +18,7 @@ fn plan_for(grant: Grant) -> CopyPlan {
         ..ReplicationFilter::default()
     };
     let (kept, kept_members) = (Some(Scopes::all()), Members::everyone());
-    CopyPlan {
-        target,
-        kept,
-        kept_members,
-        only_new_members: false,
-        cursor: Bytes::new(),
-        ..CopyPlan::default()
-    }
+    CopyPlan { target, kept, kept_members, cursor: Bytes::new(), ..CopyPlan::default() }
 }
 
 fn announce(replica: &mut TestReplica, plan: CopyPlan) {

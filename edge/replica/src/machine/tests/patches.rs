@@ -233,14 +233,7 @@ fn a_copy_waits_for_the_patches_that_it_may_include_and_each_then_shows_once_acr
             ..ReplicationFilter::default()
         };
         let (kept_members, cursor) = (Members::everyone(), Bytes::new());
-        let plan = CopyPlan {
-            target,
-            kept: None,
-            kept_members,
-            only_new_members: false,
-            cursor,
-            ..CopyPlan::default()
-        };
+        let plan = CopyPlan { target, kept_members, cursor, ..CopyPlan::default() };
         let copy =
             FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false };
         rig.replica.feed(copy).unwrap();
@@ -287,14 +280,7 @@ fn a_copy_of_members_does_not_wait_for_patches() {
         ..ReplicationFilter::default()
     };
     let (position, kept) = (rig.replica.replica.position, Some(Scopes::all()));
-    let plan = CopyPlan {
-        target,
-        kept,
-        kept_members,
-        only_new_members: false,
-        cursor: Bytes::new(),
-        ..CopyPlan::default()
-    };
+    let plan = CopyPlan { target, kept, kept_members, cursor: Bytes::new(), ..CopyPlan::default() };
     rig.replica
         .feed(FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false })
         .unwrap();
