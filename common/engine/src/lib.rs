@@ -42,11 +42,12 @@ mod write;
 #[cfg(feature = "plugins")]
 pub use function::{Run, SpeculativeRun, Validation};
 pub use idempotency::{IdempotencyKey, OutcomeStore, Quota, StoredOutcome, forget_lost_commits};
-pub use patch::{PatchBase, named_marker};
+pub use patch::{PatchBase, has_marker, keep_marker_on_edge, named_marker};
 #[cfg(feature = "plugins")]
 pub use plugins::{Checked, Plugins};
 pub use prepare::{
-    assign_stamps, is_queueable, pending_effects, pending_version, prepare_to_queue,
+    EdgeClock, assign_stamps, is_queueable, pending_effects, pending_version, prepare_to_queue,
+    stamp_queued,
 };
 pub use sweep::{Sweeper, count_garbage};
 pub use txn::{Txn, Workspace};

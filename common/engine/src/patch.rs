@@ -26,7 +26,9 @@ use foreshore_model::{
     CallOrigin, Condition, Error, Format, Grant, Mode, Namespace, Op, Outcome, Patch, Position,
     Put, Receipt, RequestId, Result, Timestamp, Value, Version, Write, limits,
 };
-use foreshore_state::{Catalog, FIRST_TENTATIVE_ENTRY, Reader, Snapshot, View, keys};
+use foreshore_state::{
+    Catalog, Edit, FIRST_TENTATIVE_ENTRY, Reader, Snapshot, View, keys, outcomes,
+};
 
 use crate::gc::GcTask;
 use crate::prepare::{pending_effect, pending_version, refusal};
@@ -142,7 +144,7 @@ impl<S: Snapshot> Txn<S> {
         // A patch that fails has no effects, so nothing else bounds what a batch of them reads.
         let new = base
             .patched(patch, stamp, self.version())
-            .and_then(|new| check_patched(grant, patch, new))
+            .and_then(|new| check_patched(grant, patch, (base.visible().is_none(), new)))
             .inspect_err(|_| self.bytes += base.weight())?;
         self.replace(ns, &patch.id, target, Some(&new))?;
         if ns.mode == Mode::Timestamp && new.timestamp > self.now() {
@@ -240,6 +242,30 @@ pub fn named_marker(catalog: &Catalog, author: &str, write: &Write, op: &Op) -> 
     Some(keys::patch_marker(catalog.find_namespace(ns)?, id, identity.short_digest()))
 }
 
+/// An edge keeps a marker of a filtered scope as if it were the outcome of a named request, and so for
+/// as long as the core knows that request.
+static AS_NAMED: RequestId = RequestId::Named(String::new());
+
+fn digest_of(marker: &[u8]) -> outcomes::Digest {
+    *blake3::hash(marker).as_bytes().first_chunk().expect("a hash is longer than a digest")
+}
+
+/// The edit of an edge's own rows that keeps a stored marker, from a commit at this position and time.
+pub fn keep_marker_on_edge(marker: &[u8], (position, time): (Position, Timestamp)) -> Edit {
+    Edit::Put(outcomes::key_for(&AS_NAMED, &digest_of(marker), time), position.to_bytes())
+}
+
+/// Whether the items of `view` are known to include the patch that leaves this stored marker.
+pub fn has_marker<S: Snapshot>(view: &View<S>, marker: &[u8], now: Timestamp) -> Result<bool> {
+    let is_stored = view.snapshot.get(marker)?.is_some();
+    if is_stored || view.partial.is_none() {
+        return Ok(is_stored);
+    }
+    let now = now.max(view.replica.time);
+    let kept = outcomes::find(&view.snapshot, &AS_NAMED, &digest_of(marker), now)?;
+    Ok(kept.map(Position::from_bytes).transpose()?.is_some_and(|at| view.replica.has_reached(at)))
+}
+
 /// Runs a write that an edge is about to queue on what that edge shows, and rejects the patches
 /// that fail there. Those of items that `view` cannot answer for are left to the core.
 pub(crate) fn try_patches<S: Snapshot>(
@@ -253,7 +279,7 @@ pub(crate) fn try_patches<S: Snapshot>(
         let Outcome::Queued(stamp) = *outcome else { continue };
         // A repeat could fail on its own first result.
         if let Some(marker) = named_marker(reader.catalog, author, write, &write.ops[index])
-            && reader.snapshot.get(&marker)?.is_some()
+            && has_marker(view, &marker, reader.now)?
         {
             continue;
         }
@@ -279,7 +305,7 @@ pub(crate) fn try_patches<S: Snapshot>(
         // If the item is deleted meanwhile, the patch must not bring back a part of it.
         patch.if_exists |= base.visible().is_some();
         let new = check_not_pending(patch).and_then(|()| base.patched(patch, stamp, version));
-        match new.and_then(|new| check_patched(grant, patch, new)) {
+        match new.and_then(|new| check_patched(grant, patch, (base.visible().is_none(), new))) {
             Ok(new) => {
                 *outcome = Outcome::Queued(new.timestamp);
                 let row = Some(new.to_bytes());

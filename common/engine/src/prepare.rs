@@ -82,6 +82,28 @@ pub(crate) fn refusal(write: &Write, index: usize, error: Error) -> Result<Error
     }
 }
 
+/// The last time that an edge has handed out, and the latest timestamp of the items that an operation
+/// writes, among those that the edge has evicted.
+pub type EdgeClock<'a> = (&'a mut Timestamp, &'a dyn Fn(&Namespace, &Op) -> Option<Timestamp>);
+
+/// As [`assign_stamps`], for a write that an edge queues. Its author is shown the stamps, so they depend
+/// on no item that `grant` hides.
+pub fn stamp_queued<S: Snapshot>(
+    reader: &Reader<S>,
+    grant: &Grant,
+    write: &Write,
+    (clock, evicted): EdgeClock,
+) -> Result<Vec<Timestamp>> {
+    let mut charged = 0;
+    let overwritten = |ns: &Namespace, op: &Op| -> Result<Option<Timestamp>> {
+        if !grant.write.covers(op.ns(), op.id()) && !is_filtered(grant, op) {
+            return Ok(None);
+        }
+        Ok(latest_known(reader, (grant, ns), op, &mut charged)?.max(evicted(ns, op)))
+    };
+    stamps_above(reader.catalog, write, clock, overwritten).map(SmallVec::into_vec)
+}
+
 /// Chooses a timestamp for each operation. `clock` is the last time handed out, and is advanced.
 pub fn assign_stamps<S: Snapshot>(
     reader: &Reader<S>,
@@ -203,14 +225,11 @@ pub fn prepare_to_queue<S: Snapshot>(
     (reader, view): (&Reader<S>, &View<S>),
     Member { name, grant, .. }: &Member,
     write: &mut Write,
-    clock: &mut Timestamp,
+    clock: EdgeClock,
     refusals: &[Option<Error>],
 ) -> Result<Vec<Outcome>> {
     write.validate()?;
-    let (mut charged, mut read) = (0, 0);
-    let stamps = stamps_above(reader.catalog, write, clock, |ns, op| {
-        latest_known(reader, (grant, ns), op, &mut charged)
-    })?;
+    let (stamps, mut read) = (stamp_queued(reader, grant, write, clock)?, 0);
     let mut check = |op: &Op, stamp: Timestamp| {
         let ns = check_op(reader.catalog, grant, op)?;
         if grant.has_filters() {

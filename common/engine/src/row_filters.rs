@@ -85,9 +85,23 @@ pub(crate) fn id_for_repeats(grant: &Grant, write: &Write) -> Option<RequestId> 
 }
 
 /// Passes on the result of a patch, if its author may write that.
-pub(crate) fn check_patched(grant: &Grant, patch: &Patch, new: Cell) -> Result<Cell> {
+///
+/// An item that the patch creates must be readable too. Otherwise the author's edge could not be sent the
+/// marker, and would show the patch again on top of the item if that then moved in.
+pub(crate) fn check_patched(
+    grant: &Grant,
+    patch: &Patch,
+    (creates, new): (bool, Cell),
+) -> Result<Cell> {
     if let Some(Content { value, .. }) = &new.content {
-        grant.check_new_value(&patch.ns, &patch.id, inline(value))?;
+        let Patch { ns, id, .. } = patch;
+        grant.check_new_value(ns, id, inline(value))?;
+        if creates && grant.hides(ns, id, inline(value)) {
+            return Err(Error::denied(format!(
+                "the grant does not allow this write of {id:?} in namespace {ns:?}: a patch cannot \
+                 create an item that its author may not read; use a put"
+            )));
+        }
     }
     Ok(new)
 }

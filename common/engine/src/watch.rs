@@ -18,11 +18,11 @@ use foreshore_model::{
 };
 use foreshore_state::keys::{Scoped, is_itemised_marker};
 use foreshore_state::{
-    Entry, KeyRange, Lease, OutboxPosition, Pending, PinnedQuery, Reader, Snapshot, Undone, View,
-    replication,
+    Direction, Entry, KeyRange, Lease, OutboxPosition, Pending, PinnedQuery, Reader, Snapshot,
+    Undone, View, replication,
 };
 
-use crate::watched_rows::{HasStored, WatchedRows};
+use crate::watched_rows::{FindStored, WatchedRows};
 
 /// One watch's cursor. It buffers nothing: each poll resumes where the last one stopped.
 pub struct Watcher<S> {
@@ -215,12 +215,13 @@ impl<S: Snapshot> Watcher<S> {
         if !std::mem::replace(&mut self.opened, true) {
             return Ok(Some(vec![Event::Progress(self.position)]));
         }
-        let has_stored =
-            |rows: &WatchedRows, items: KeyRange| rows.has_stored(&view.snapshot, items);
+        let find_stored = |rows: &WatchedRows, items: KeyRange, direction: Direction| {
+            rows.find_stored(&view.snapshot, items, direction)
+        };
         let builder = ChangeBuilder {
             scopes,
             filtered: self.filtered.clone(),
-            has_stored: &has_stored,
+            find_stored: &find_stored,
             is_finite: self.watch.finite,
             previous: self.watch.previous,
             values: self.watch.values,
@@ -340,7 +341,7 @@ impl<S: Snapshot> Watcher<S> {
 struct ChangeBuilder<'a> {
     scopes: Scopes,
     filtered: Option<Arc<WatchedRows>>,
-    has_stored: HasStored<'a>,
+    find_stored: FindStored<'a>,
     is_finite: bool,
     previous: bool,
     values: Values,
@@ -361,7 +362,7 @@ impl ChangeBuilder<'_> {
             {
                 continue;
             }
-            match filtered.narrow(effect, pending.then_some(self.has_stored)) {
+            match filtered.narrow(effect, pending.then_some(self.find_stored)) {
                 Ok(Some(effect)) => changes.extend(self.change(&effect, time, pending)?),
                 Ok(None) => {}
                 // A reader of the log keeps no state, and could never get past this commit.

@@ -5,7 +5,8 @@
 //!
 //! That takes the item's previous value. Where a commit does not have it, the watch can neither name
 //! the item, which may be another's, nor pass over it, so it ends. Pending writes never have it. One
-//! that removes an item is reported if the stored item, or a pending put of it, matches.
+//! that removes an item is reported if the stored item, or a pending put of it, matches. A range delete's
+//! bounds may be the keys of hidden items, so they are narrowed to the first and last such item.
 
 use std::collections::BTreeMap;
 
@@ -14,13 +15,10 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::merge::Cell;
 use foreshore_model::{Error, Result, Rows};
-use foreshore_state::keys::{Scoped, successor};
+use foreshore_state::keys::{Scoped, successor, written_by};
 use foreshore_state::{Direction, KeyRange, Pending, Snapshot};
 
 use crate::row_filters::inline;
-
-/// How many stored rows are read to judge a pending range delete.
-const MOST_ROWS: usize = 1_024;
 
 #[derive(Clone)]
 pub(crate) struct WatchedRows {
@@ -31,8 +29,9 @@ pub(crate) struct WatchedRows {
     entries: (u64, u64),
 }
 
-/// Whether a range of keys has a stored item that the watcher may see.
-pub(crate) type HasStored<'a> = &'a dyn Fn(&WatchedRows, KeyRange) -> Result<bool>;
+/// [`WatchedRows::find_stored`] in some snapshot.
+pub(crate) type FindStored<'a> =
+    &'a dyn Fn(&WatchedRows, KeyRange, Direction) -> Result<Option<Bytes>>;
 
 impl WatchedRows {
     pub fn new(rows: Rows) -> Self {
@@ -65,26 +64,36 @@ impl WatchedRows {
         Ok(self.rows.admits(parts.ns, &parts.id, inline(&content.value)))
     }
 
-    pub fn has_stored(&self, snapshot: &impl Snapshot, items: KeyRange) -> Result<bool> {
-        for row in snapshot.scan(items, Direction::Forward).take(MOST_ROWS) {
+    /// The key of the first stored item in a range that the watcher may see.
+    pub fn find_stored(
+        &self,
+        snapshot: &impl Snapshot,
+        items: KeyRange,
+        direction: Direction,
+    ) -> Result<Option<Bytes>> {
+        for row in snapshot.scan(items, direction) {
             let (key, row) = row?;
             if self.admits(&key, &Cell::from_bytes(row)?)? {
-                return Ok(true);
+                return Ok(Some(key));
             }
         }
-        Ok(false)
+        Ok(None)
     }
 
     /// An effect as the watcher may see it, if at all. `pending` is set for an effect of the outbox.
     /// The error is of history lost if the effect does not say what it removed.
-    pub fn narrow(&self, effect: &Effect, pending: Option<HasStored>) -> Result<Option<Effect>> {
+    pub fn narrow(&self, effect: &Effect, pending: Option<FindStored>) -> Result<Option<Effect>> {
         let parts = Scoped::parse(effect.key())?;
         if self.rows.whole.covers(parts.ns, &parts.id) {
             return Ok(Some(effect.clone()));
         }
-        let was_shown = |items: KeyRange| match pending {
-            Some(_) if self.pending_puts.range(items.clone()).next().is_some() => Ok(true),
-            Some(has_stored) => has_stored(self, items),
+        let first_shown = |direction: Direction| match pending {
+            Some(find_stored) => {
+                let put = direction.walk(self.pending_puts.range(written_by(effect))).next();
+                let stored = find_stored(self, written_by(effect), direction)?;
+                let found = stored.into_iter().chain(put.map(|(key, _)| key.clone()));
+                Ok(if matches!(direction, Direction::Forward) { found.min() } else { found.max() })
+            }
             None => Err(Error::history_lost(
                 "a commit removed items without recording what they were, so a watch under a row \
                  filter cannot follow it; start again from the current state",
@@ -92,8 +101,10 @@ impl WatchedRows {
         };
         let (key, row, previous) = match effect {
             Effect::Row { .. } => return Ok(None),
-            Effect::RangeDeleted { key, end, .. } => {
-                return Ok(was_shown(key.clone()..end.clone())?.then(|| effect.clone()));
+            &Effect::RangeDeleted { timestamp, .. } => {
+                let Some(key) = first_shown(Direction::Forward)? else { return Ok(None) };
+                let end = successor(first_shown(Direction::Backward)?.as_ref().unwrap_or(&key));
+                return Ok(Some(Effect::RangeDeleted { key, end, timestamp }));
             }
             Effect::Item { key, row, previous } | Effect::Member { key, row, previous } => {
                 (key, row, previous)
@@ -106,7 +117,7 @@ impl WatchedRows {
         let (is_in, was_in) = (matches(&new)?, matches(&old)?);
         let is_unrecorded = pending.is_some() || old.is_some_and(|old| old.content.is_none());
         let is_reported =
-            is_in || was_in || (is_unrecorded && was_shown(key.clone()..successor(key))?);
+            is_in || was_in || (is_unrecorded && first_shown(Direction::Forward)?.is_some());
         let is_delete = new.is_none_or(|new| new.content.is_none());
         Ok(is_reported.then(|| Effect::Item {
             key: key.clone(),

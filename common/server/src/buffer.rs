@@ -69,7 +69,13 @@ impl<N: Node> Buffer<N> {
             let (reader, author) = (view.reader(now), &cx.caller.member);
             (
                 view.position(),
-                prepare_to_queue((&reader, &*view), author, &mut write, &mut now, &[])?,
+                prepare_to_queue(
+                    (&reader, &*view),
+                    author,
+                    &mut write,
+                    (&mut now, &|_, _| None),
+                    &[],
+                )?,
             )
         };
         // The stamps have already broken any ties between operations of this write.

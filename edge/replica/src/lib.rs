@@ -24,6 +24,8 @@
 //! - Damage costs only what it touches, and is always reported.
 
 mod damage_report;
+mod denials;
+mod floors;
 mod format_1;
 mod log;
 mod lost;

@@ -30,6 +30,7 @@ use foreshore_model::{
 };
 use foreshore_state::{Edit, Overlay, Replica, Retention, Snapshot, View, meta_key, previous};
 
+use crate::floors::Floors;
 use crate::log::{self, EdgeLog, LoggedBatch};
 use crate::outbox::{Decision, Outbox};
 use crate::outcomes::OutcomeFile;
@@ -140,6 +141,7 @@ pub struct EdgeReplica<S: Storage, R> {
     cluster: Arc<Cluster>,
     outbox: Outbox,
     last_stamp: Timestamp,
+    floors: Floors,
     /// Damage has cost the edge some of the current feed, so the rest of it is ignored.
     is_feed_broken: bool,
     /// Moved to `outputs` by the next sync.
@@ -229,8 +231,12 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
     }
 
-    /// Brings the results of the outbox's patches up to date with everything handled so far.
-    fn refresh_patches(&mut self) {
+    /// Brings what the outbox shows up to date with everything handled so far.
+    fn refresh_pending(&mut self) {
+        if self.outbox.has_stale_denials() {
+            let view = self.view();
+            self.outbox.refresh_denials(&view, self.time.now);
+        }
         if self.outbox.has_stale_patches() {
             let view = self.view();
             self.outbox.refresh_patches(&view, self.time.now);
@@ -344,6 +350,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     pub fn sync(&mut self) -> Result<()> {
         self.next.as_mut().map_or(Ok(()), |staged| staged.sync_if_due(self.time.steady))?;
         self.salvaging(Self::retire)?;
+        self.floors.sweep((self.time.now, self.time.steady), &mut self.log);
         if self.cluster != self.replica.catalog.cluster {
             self.cluster = self.replica.catalog.cluster.clone();
             self.log.edit(Edit::Put(meta_key(CLUSTER), pack(&*self.cluster)));
@@ -385,7 +392,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             self.outputs.push_back(Output::Status(self.published_status.clone()));
         }
         self.state.update_cache();
-        self.refresh_patches();
+        self.refresh_pending();
         self.outputs.push_back(Output::View(Arc::new(self.view())));
     }
 

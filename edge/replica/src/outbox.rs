@@ -8,18 +8,19 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foreshore_engine::{named_marker, pending_effects};
+use foreshore_engine::{has_marker, named_marker, pending_effects};
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::{
-    Decided, Error, Position, QueuedCall, RequestId, Result, Timestamp, Write, limits,
+    Decided, Error, Grant, Position, QueuedCall, RequestId, Result, Timestamp, Write, limits,
 };
 use foreshore_state::keys::{number_in, patch_marked_by};
 use foreshore_state::{
-    Catalog, Direction, Edit, Pending, Replica, Snapshot, Table, Undone, View, meta_key,
+    Catalog, Direction, Edit, Entry, Pending, Replica, Snapshot, Table, Undone, View, meta_key,
 };
 use serde::{Deserialize, Serialize};
 
+use crate::denials::Denials;
 use crate::log::EdgeLog;
 use crate::patches::Patches;
 use crate::storage::{pack, unpack};
@@ -47,6 +48,9 @@ pub struct Queued {
     pub author: String,
     /// The author and each relay on the way here. Empty if this edge is the author.
     pub via: Vec<String>,
+    /// The author had row filters then. That counts if the edge has since forgotten one of `via`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_filtered: bool,
     pub queued_at: Timestamp,
     /// For a call, this is its tentative effects, which readers see and the core is never sent.
     pub write: Write,
@@ -80,6 +84,20 @@ impl Queued {
         let needs_id = self.call.is_none() && self.write.has_patches();
         self.id = needs_id.then(|| RequestId::Queued { created, nonce: random() });
         self.committed_at.clear();
+    }
+
+    /// The members whose grants must allow it.
+    fn members(&self) -> &[String] {
+        if self.via.is_empty() { std::slice::from_ref(&self.author) } else { &self.via }
+    }
+
+    /// What those of them that have row filters allow. The other grants are left to the core.
+    pub(crate) fn row_grant(&self, catalog: &Catalog) -> Grant {
+        self.members().iter().fold(Grant::everything(), |all, name| match catalog.member(name) {
+            Some(member) if member.grant.has_filters() => all.intersection(&member.grant),
+            None if self.is_filtered => Grant::default(),
+            _ => all,
+        })
     }
 
     fn nonce(&self) -> Option<u64> {
@@ -139,6 +157,8 @@ struct Slot {
     decision: Option<Box<Decision>>,
     /// Its row has been found damaged.
     is_lost: bool,
+    /// [`Queued::beaten`] is not empty.
+    is_beaten: bool,
     /// Of [`Queued::id`].
     nonce: Option<u64>,
     /// The markers that any attempt at its patches leaves, if its author has named the request.
@@ -164,6 +184,7 @@ pub(crate) struct Outbox {
     rejected: BTreeMap<u64, usize>,
     pending: Pending,
     patches: Patches,
+    denials: Denials,
     /// The waiting entries that have ids.
     by_nonce: BTreeMap<u64, u64>,
     by_named_marker: BTreeSet<(Bytes, u64)>,
@@ -228,12 +249,19 @@ impl Outbox {
             self.unchecked.push(entry);
         }
         let mut effects = queued.effects(entry, catalog);
-        if !queued.beaten.is_empty() {
-            let is_beaten =
-                |it: &Effect| matches!(it, Effect::Item { key, .. } if queued.beaten.contains(key));
-            effects = effects.iter().filter(|it| !is_beaten(it)).cloned().collect();
+        slot.is_beaten = !queued.beaten.is_empty();
+        let plugin = queued.call.as_ref().and_then(|it| catalog.plugins.get(&it.call.plugin));
+        if plugin.is_none_or(|plugin| !plugin.settings.as_owner) {
+            self.denials.insert(entry, queued.members(), &effects, catalog);
         }
-        self.patches.insert(entry, (write, &queued.via[..]), &effects, catalog);
+        let beaten = slot.is_beaten.then_some(&queued.beaten);
+        for hidden in beaten.into_iter().chain(self.denials.of(entry)) {
+            let is_hidden =
+                |it: &Effect| matches!(it, Effect::Item { key, .. } if hidden.contains(key));
+            effects = effects.iter().filter(|it| !is_hidden(it)).cloned().collect();
+        }
+        let authors = (&queued.via[..], queued.is_filtered);
+        self.patches.insert(entry, (write, authors), &effects, catalog);
         self.pending.insert(entry, effects)
     }
 
@@ -242,10 +270,14 @@ impl Outbox {
         self.pending.remove(entry)
     }
 
-    /// Notes the commits that change a patched item, and those that apply the patches themselves.
+    /// Notes the commits that change what pending writes lie over, and those that apply patches.
     pub fn observe(&mut self, batch: &Batch, log: &mut EdgeLog) {
+        batch.effects().for_each(|effect| self.denials.observe(effect));
         if self.by_nonce.is_empty() {
             return;
+        }
+        if batch.effects().any(|it| matches!(Entry::parse(it.key()), Some(Entry::Member(_)))) {
+            self.patches.invalidate_all();
         }
         for commit in &batch.commits {
             for effect in &commit.effects {
@@ -307,6 +339,35 @@ impl Outbox {
         Ok(())
     }
 
+    /// Undoes [`Self::hide_beaten`].
+    pub fn show_beaten(&mut self, catalog: &Catalog, log: &mut EdgeLog) -> Result<()> {
+        let beaten = self.waiting.iter().filter(|(_, slot)| slot.is_beaten);
+        for entry in Vec::from_iter(beaten.map(|(entry, _)| *entry)) {
+            if let Ok(queued) = self.read(&*log, entry) {
+                self.replace(entry, &Queued { beaten: BTreeSet::new(), ..queued }, catalog, log)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_denials(&self, entry: u64) -> bool {
+        self.denials.of(entry).is_some()
+    }
+
+    pub fn has_stale_denials(&self) -> bool {
+        self.denials.is_stale()
+    }
+
+    /// Has the pending writes leave out just those that lie over an item which their author may not write.
+    pub fn refresh_denials<S: Snapshot>(&mut self, view: &View<S>, now: Timestamp) {
+        for entry in self.denials.refresh(view, now) {
+            // A row that cannot be read is dealt with as damage.
+            if let Ok(queued) = self.read(&view.snapshot, entry) {
+                self.hide(entry).and_then(|()| self.show(entry, &queued, view.catalog())).ok();
+            }
+        }
+    }
+
     /// The newest waiting entry with patches, up to `through`.
     pub fn last_patch(&self, through: u64) -> Option<u64> {
         let mut slots = self.waiting.range(..=through);
@@ -337,7 +398,7 @@ impl Outbox {
     pub fn refresh_patches<S: Snapshot>(&mut self, view: &View<S>, now: Timestamp) {
         let Self { waiting, pending, patches, unchecked, .. } = self;
         // An earlier attempt may have committed before the entry was queued, or be in a copy.
-        let is_stored = |marker: &Bytes| matches!(view.snapshot.get(marker), Ok(Some(_)));
+        let is_stored = |marker: &Bytes| has_marker(view, marker, now).unwrap_or(false);
         for entry in std::mem::take(unchecked) {
             if let Some(slot) = waiting.get_mut(&entry)
                 && slot.named_markers.iter().any(is_stored)
@@ -467,6 +528,8 @@ impl Outbox {
             self.rejected.insert(entry, refused.weight());
             self.bytes += refused.weight();
         }
+        self.denials.remove(entry);
+        self.pending.effects_of(entry).iter().for_each(|effect| self.denials.observe(effect));
         self.patches.retire(entry, self.pending.effects_of(entry));
         self.pending.remove(entry)?;
         undone.into_iter().for_each(|undone| self.add_undone(entry, undone, log));

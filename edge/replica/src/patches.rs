@@ -44,6 +44,8 @@ struct QueuedPatch {
     stamp: Timestamp,
     /// The author and each relay on the way here. Empty if this edge is the author.
     via: Arc<[String]>,
+    /// They had row filters when it was queued.
+    is_filtered: bool,
 }
 
 /// What the committed cell of an item should be. Its later patches turn that into what reads show.
@@ -68,10 +70,11 @@ thread_local! {
 fn apply(base: &PatchBase, queued: &QueuedPatch, entry: u64, catalog: &Catalog) -> Option<Cell> {
     #[cfg(test)]
     APPLIED.set(APPLIED.get() + 1);
-    let QueuedPatch { patch, stamp, via } = queued;
+    let QueuedPatch { patch, stamp, via, is_filtered } = queued;
     let new = base.patched(patch, *stamp, pending_version(entry)).ok()?;
-    let is_allowed = via.iter().all(|name| {
-        catalog.member(name).is_some_and(|member| base.may_become(&new, &patch.id, &member.grant))
+    let is_allowed = via.iter().all(|name| match catalog.member(name) {
+        Some(member) => base.may_become(&new, &patch.id, &member.grant),
+        None => !is_filtered,
     });
     is_allowed.then_some(new)
 }
@@ -92,7 +95,7 @@ impl Patches {
     pub fn insert(
         &mut self,
         entry: u64,
-        (write, via): (&Write, &[String]),
+        (write, (via, is_filtered)): (&Write, (&[String], bool)),
         effects: &[Effect],
         catalog: &Catalog,
     ) {
@@ -101,9 +104,12 @@ impl Patches {
         }
         let via = Arc::<[String]>::from(via);
         let patches = write.ops.iter().zip(&write.stamps).filter_map(|(op, stamp)| match op {
-            Op::Patch(patch) if catalog.find_namespace(&patch.ns).is_some() => {
-                Some(QueuedPatch { patch: patch.clone(), stamp: *stamp, via: via.clone() })
-            }
+            Op::Patch(patch) if catalog.find_namespace(&patch.ns).is_some() => Some(QueuedPatch {
+                patch: patch.clone(),
+                stamp: *stamp,
+                via: via.clone(),
+                is_filtered,
+            }),
             _ => None,
         });
         for ((index, key), queued) in patches_among(effects).zip(patches) {

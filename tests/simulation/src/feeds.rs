@@ -149,11 +149,10 @@ pub async fn open_for(
                 let (relay, _counted) = (world.edge(0), RelayFeed::open(&world));
                 let feeds = relay.feeds.borrow().clone().expect("it is up");
                 let (name, members) = (&stream.name, &follow.members);
-                relay.served.borrow_mut().add_follower(
-                    name,
-                    members,
-                    feeds.views.borrow().catalog(),
-                );
+                if stream.user.is_none() {
+                    let view = feeds.views.borrow();
+                    relay.served.borrow_mut().add_follower(name, members, view.catalog());
+                }
                 stream.run(&feeds, follow, prompted).await
             }
         };

@@ -14,6 +14,7 @@ mod faults;
 mod feeds;
 mod live;
 mod network;
+mod notes;
 mod oracle;
 mod owners;
 mod plugins;

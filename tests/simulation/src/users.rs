@@ -3,6 +3,9 @@
 //! The provider gives tokens that last a second or two, and is often down. Signatures are left out, and
 //! so is the closing of a connection at its expiry: each feed and each delivery must notice by itself.
 //! The user's session at the core, the times of renewal and the edge's replica are the product's own.
+//!
+//! The edge is sometimes fed by the relay, for the life of one token. It always delivers to a core.
+//! `notes` has the part of its grant that is under row filters.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -14,14 +17,15 @@ use std::time::Duration;
 use foreshore_core::machines::{Log, QueuedWrite, decide_write};
 use foreshore_edge::EdgeOptions;
 use foreshore_edge::machines::{Decision, WriterHandle, WriterLoop};
-use foreshore_edge_replica::{OutboxBatch, OutboxSender};
+use foreshore_edge_replica::{OutboxBatch, OutboxSender, rows_after};
 use foreshore_engine::is_queueable;
 use foreshore_model::admin::{Admin, NewNamespace};
 use foreshore_model::catalog::Plugin;
-use foreshore_model::feed::FeedEvent;
+use foreshore_model::feed::{FeedEvent, MemberClass};
 use foreshore_model::user::{NewIssuer, User};
 use foreshore_model::{
-    Error, ErrorKind, Format, Grant, Mode, Put, Result, Role, Rule, Scope, Scopes, Timestamp, Write,
+    Error, ErrorKind, Format, Grant, Mode, Outcome, Put, Result, Role, Rule, Scope, Scopes,
+    Timestamp, Write,
 };
 use foreshore_net::renewal_delay;
 use foreshore_protocol::Delivery;
@@ -32,7 +36,9 @@ use serde_json::json;
 
 use crate::consensus::{SimulatedCore, VOTERS};
 use crate::disk::Disk;
+use crate::edges::THE_RELAY;
 use crate::feeds::{self, Follows};
+use crate::notes::{self, NOTES};
 use crate::oracle::items_in;
 use crate::rows::rows_in;
 use crate::scheduler::Host;
@@ -76,6 +82,8 @@ fn now(world: &World) -> Timestamp {
 /// A connection to one core, as that core has it.
 pub struct Connection {
     voter: usize,
+    /// The relay feeds the edge in that core's place.
+    is_relayed: bool,
     login: Arc<Login>,
     /// Kept apart from the login, in order to check it.
     expires_at: Cell<Timestamp>,
@@ -90,6 +98,7 @@ impl Connection {
     pub fn check_may_send(&self, world: &World, events: &[FeedEvent]) {
         let is_allowed = events.is_empty() || now(world) < self.expires_at.get();
         assert!(is_allowed, "G9: a feed went on after its user's token had expired");
+        events.iter().for_each(notes::check_may_send);
     }
 
     fn renew(&self, core: &SimulatedCore, token: Token) -> Result<()> {
@@ -138,12 +147,17 @@ impl Drop for Halt<'_> {
 /// Adds the issuer, and starts the user's edge.
 pub async fn start(world: &Rc<World>) -> Rc<Device> {
     let diaries = NewNamespace::new(DIARIES).mode(Mode::Timestamp).format(Format::Bytes);
-    // The cores' clocks jump, and no write here may be rejected.
-    let diaries = diaries.rule(Rule::MaxFuture(Duration::from_hours(1)));
-    insist(world, Admin::CreateNamespace(diaries), Plugin::default()).await;
+    for new in [diaries, NewNamespace::new(NOTES).mode(Mode::Timestamp)] {
+        // The cores' clocks jump, and no write here may be rejected for that.
+        let new = new.rule(Rule::MaxFuture(Duration::from_hours(1)));
+        insist(world, Admin::CreateNamespace(new), Plugin::default()).await;
+    }
+    if world.rng.chance(0.3) {
+        world.edge(0).serves.set(MemberClass::Clients);
+    }
     let under = |prefix: &&str| Scope::new(DIARIES, *prefix);
     let read = ["{sub}/", "{team}/"].iter().map(under).collect();
-    let grant = Grant { read, write: Scopes::only(under(&"{sub}/")), ..Grant::default() };
+    let grant = Grant { read, write: Scopes::only(under(&"{sub}/")), ..notes::template() };
     let issuer = NewIssuer::new("idp", "provider", "app", grant);
     insist(world, Admin::AddIssuer { issuer, keys: Vec::new() }, Plugin::default()).await;
 
@@ -156,6 +170,7 @@ pub async fn start(world: &Rc<World>) -> Rc<Device> {
     });
     world.scheduler.spawn(Host::Outside, device.clone().run(world.clone()));
     world.scheduler.spawn(Host::Outside, write_for_others(world.clone()));
+    world.scheduler.spawn(Host::Outside, notes::write_at_the_core(world.clone()));
     device
 }
 
@@ -218,6 +233,7 @@ impl Device {
                 );
                 self.written.borrow_mut().insert(id);
             }
+            write_note(world, writer).await;
             world.pause(0..600).await;
         }
         std::future::pending().await
@@ -244,6 +260,9 @@ impl Device {
                 (held.unwrap_or_else(|| self.fetch(world)), world.scheduler.time.clone());
             let connection = Rc::new(Connection {
                 voter: world.rng.below(VOTERS),
+                is_relayed: world.edge(0).serves.get() != MemberClass::Nobody
+                    && !world.is_winding_down.get()
+                    && world.rng.chance(0.5),
                 login: Login::new(Role::Edge, token.verified(), move || START + time.elapsed()),
                 expires_at: Cell::new(token.expires_at),
             });
@@ -251,7 +270,9 @@ impl Device {
                 biased;
                 ended = follow(world, writer, &connection) => ended,
                 ended = deliver(world, writer, &connection) => ended,
-                never = self.renew(world, &connection, token) => match never {},
+                never = self.renew(world, &connection, token), if !connection.is_relayed => {
+                    match never {}
+                }
             };
             let has_expired = cause.kind() == ErrorKind::Expired;
             world.note(if has_expired { "token expired" } else { "user's session ended" }, cause);
@@ -318,8 +339,25 @@ impl Device {
             }
             due.extend(items.into_iter().map(|item| item.id));
         }
+        let anns = notes::anns_in(&head.reader());
+        if !view.reaches(NOTES, "") || anns != notes::anns_in(&view.reader(head.time)) {
+            return Some("has other notes than the core".into());
+        }
+        due.extend(anns.into_iter().map(|item| item.id));
         let stray = stored_ids(&writer).into_iter().find(|id| !due.contains(id));
         stray.map(|id| format!("breaks G9: it still has {id}"))
+    }
+}
+
+async fn write_note(world: &World, writer: &WriterHandle) {
+    let (view, op) = (writer.views.borrow().clone(), notes::some_op(world, "ann", None));
+    let caller = Identity::Local.caller(&member(NAME, Role::Edge), view.catalog(), &[]);
+    let (id, write) = (op.id().to_owned(), Write::from(op));
+    if is_queueable(view.catalog(), &write)
+        && let Ok(Some(receipt)) = writer.enqueue(caller.unwrap(), write.into()).await
+        && let [Outcome::Queued(stamp)] = receipt.outcomes[..]
+    {
+        notes::check_stamp(world, &view, &id, stamp);
     }
 }
 
@@ -338,10 +376,15 @@ async fn run_writer(
     loop {
         world.pause(1..60).await;
         writer_loop.step().unwrap_or_else(|error| panic!("the user's edge has stopped: {error}"));
-        let rejected = writer.status.borrow().rejected;
-        assert_eq!(rejected, 0, "G1: a write that the user may make was rejected");
         if views.has_changed().unwrap() {
-            views.mark_unchanged();
+            let view = views.borrow_and_update().clone();
+            for row in rows_after(&view.snapshot, Table::Rejected, 0) {
+                let (_, rejected) = row.unwrap();
+                let is_bobs = rejected.write.ops[0].ns() == NOTES
+                    && rejected.cause.is_some_and(|cause| cause.kind() == ErrorKind::Denied);
+                assert!(is_bobs, "G1: a write that the user may make was rejected");
+            }
+            notes::check_view(world, &view);
             let stray = stored_ids(writer).into_iter().find(|id| id.starts_with(OTHERS));
             assert_eq!(stray, None, "G9: the user's edge has another user's row");
         }
@@ -355,11 +398,14 @@ async fn follow(
 ) -> Result<Infallible> {
     let follow = writer.end_feed(Scopes::all().into()).await?;
     let follows = Follows { to: Host::Outside, name: NAME.into(), user: Some(connection.clone()) };
-    let (mut feed, _prompts) =
-        feeds::open_for(world, (follows, Host::Core(connection.voter)), follow).await?;
+    let upstream = if connection.is_relayed { THE_RELAY } else { Host::Core(connection.voter) };
+    let (mut feed, _prompts) = feeds::open_for(world, (follows, upstream), follow).await?;
     loop {
         let event = world.within(2_000, feed.recv()).await.flatten();
         writer.feed(event.ok_or_else(|| Error::unavailable("the feed broke"))??).await?;
+        if connection.is_relayed {
+            world.note("user's edge fed by the relay", "");
+        }
     }
 }
 

@@ -51,6 +51,7 @@ const MUST_HAPPEN: &[&str] = &[
     "post too large",
     "post unanswered",
     "previous rows elided",
+    "queued write beaten by an eviction",
     "quiet edges kept their bounds",
     "rejected entry dismissed",
     "rows swept",
@@ -64,10 +65,12 @@ const MUST_HAPPEN: &[&str] = &[
     "token renewed",
     "turns taken together",
     "uncommitted entries lost",
+    "user's edge fed by the relay",
     "user's edge lost power",
     "validation conflicted",
     "validation refused",
     "write queued while expired",
+    "write stamped past an eviction",
 ];
 
 #[test]

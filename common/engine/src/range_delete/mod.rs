@@ -133,12 +133,15 @@ impl<S: Snapshot> Txn<S> {
         if !is_whole {
             return Ok(false);
         }
+        // It tells a filtered edge the timestamp. The sweeper frees it, as it would have the item.
+        let tombstone =
+            (ns.mode == Mode::Timestamp).then(|| Cell::deleted(delete.timestamp, self.version()));
         for (key, cell) in hidden {
             // A small item can have many index entries.
             if self.bytes > 3 * ITEMISED_BYTES {
                 return Ok(false);
             }
-            self.set_cell_in(Some(ns), key, (Some(&cell), None), Audience::Filtered)?;
+            self.set_cell_in(Some(ns), key, (Some(&cell), tombstone.as_ref()), Audience::Filtered)?;
         }
         Ok(true)
     }

@@ -16,7 +16,7 @@ use foreshore_state::{Catalog, FIRST_TENTATIVE_ENTRY, Pending, Reader, Snapshot,
 use super::{Change, QUICK_STEPS, Returned, breach, for_each_deletion, schemas};
 use crate::prepare::{cell_for, check_op, pending_effect};
 use crate::row_filters::check_replaced;
-use crate::{PatchBase, assign_stamps, named_marker, pending_version};
+use crate::{PatchBase, assign_stamps, has_marker, named_marker, pending_version};
 
 /// Whether `write` is valid whatever is stored, if that can be told without blocking.
 pub fn passes_quickly(catalog: &Catalog, write: &Write) -> bool {
@@ -76,7 +76,7 @@ pub fn check_first<S: Snapshot>(
     for (op, stamp) in write.ops.iter().zip(stamps).take_while(|_| !out_of_time()) {
         // A patch that is a repeat could be refused for its own first result.
         let marker = named_marker(view.catalog(), &author.name, write, op);
-        let is_repeat = marker.is_some_and(|it| matches!(view.snapshot.get(&it), Ok(Some(_))));
+        let is_repeat = marker.is_some_and(|it| has_marker(view, &it, now).unwrap_or(false));
         // What the grant refuses is reported as it is queued. Under a row filter, only the core knows
         // which items a range delete removes.
         let is_allowed = |ns: &&Namespace| match op {

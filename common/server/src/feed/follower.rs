@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foreshore_model::catalog::Member;
 use foreshore_model::feed::{Follow, Members, ReplicationFilter};
 use foreshore_model::{Error, FilteredScopes, Result, Role, Rows, Scopes, limits};
-use foreshore_state::{Snapshot, View, replication};
+use foreshore_state::{Catalog, Snapshot, View, replication};
 
 use crate::Identity;
 
@@ -77,6 +77,23 @@ impl Follower {
         self.edge.name(&self.own)
     }
 
+    /// For an edge that knows nothing of row filters. If its grant gives it nothing else, the feed is
+    /// refused, which is the only way to tell it why. One that holds data is fed, so that it drops that.
+    pub fn check_is_useful(&self, follow: &Follow, catalog: &Catalog) -> Result<()> {
+        let member = self.edge.member(&self.own, catalog)?;
+        let Member { name, grant, .. } = &*member;
+        if !grant.has_filters() {
+            return Ok(());
+        }
+        let why = format!("edge {name:?} is too old for the row filters in its grant; upgrade it");
+        let has_data = follow.held.as_ref().is_some_and(|(_, held)| !held.scopes.is_empty());
+        if !has_data && grant.read.is_empty() && grant.write.is_empty() && grant.call.is_empty() {
+            return Err(Error::unavailable(why));
+        }
+        tracing::warn!("{why}");
+        Ok(())
+    }
+
     /// What the edge should hold: what it wants, may read, and can get here. A relay gives only what it
     /// holds whole, since its log of a filtered scope cannot tell an eviction from a delete.
     pub fn filter<S: Snapshot>(&self, view: &View<S>) -> Result<ReplicationFilter> {
@@ -123,5 +140,33 @@ impl Follower {
             filter.scopes = filter.scopes.without_subtrees();
         }
         Ok(filter)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use foreshore_model::{Grant, Position, Scope};
+
+    use super::*;
+
+    #[test]
+    fn an_old_edge_is_told_to_upgrade_unless_it_has_something_to_get_or_to_drop() {
+        let filtered = Grant::default().read_where(Scope::new("notes", ""), "owner = 'ann'");
+        let prices = Scopes::only(Scope::new("prices", ""));
+        let holding = ReplicationFilter { scopes: prices.clone(), ..ReplicationFilter::default() };
+        for (grant, held, is_fed) in [
+            (filtered.clone(), None, false),
+            (filtered.clone(), Some((Position::ORIGIN, holding)), true),
+            (Grant { read: prices, ..filtered }, None, true),
+            (Grant::default(), None, true),
+        ] {
+            let edge = Arc::new(Member::new("old".into(), Role::Edge, grant, String::new()));
+            let follow = Follow { held, ..Follow::default() };
+            let follower = Follower::new(edge, Identity::Local, &follow).unwrap();
+            match follower.check_is_useful(&follow, &Catalog::default()) {
+                Ok(()) => assert!(is_fed),
+                Err(error) => assert!(!is_fed && error.message().contains("upgrade"), "{error}"),
+            }
+        }
     }
 }

@@ -77,6 +77,9 @@ pub(crate) async fn open<N: Node>(
     follower.names_members = capabilities.names_members;
     follower.holds_filtered = capabilities.holds_filtered;
     follower.filter(&node.view())?;
+    if !follower.holds_filtered {
+        follower.check_is_useful(&follow, node.view().catalog())?;
+    }
     let head = |within| async move {
         node.head(within, deadline).await.map_err(|error| {
             error.context("this node is behind the edge, and cannot learn the newest position")

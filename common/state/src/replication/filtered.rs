@@ -2,8 +2,8 @@
 //!
 //! Of a filtered scope, an edge holds the items that match, and nothing that would tell it of any
 //! other: no tombstone, no range delete and no index entry. An item that stops matching is *evicted*,
-//! by an effect that has only its key. If it was deleted, the tombstone stands in for the previous row,
-//! so that the edge can tell which of its queued writes have lost. The edge itself adds the real
+//! by an effect that has its key and no value. A tombstone with the timestamp of that write stands in for
+//! the previous row, so that the edge can rank its own writes against it. The edge itself adds the real
 //! previous row and the index entries, from the rows that it has.
 //!
 //! Whether the edge held an item follows from the previous row in the log. Where the log lacks that,
@@ -24,7 +24,7 @@ use std::ops::ControlFlow;
 use std::{mem, ptr};
 
 use bytes::Bytes;
-use foreshore_model::codec::Decode;
+use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::Effect;
 use foreshore_model::feed::{MemberClass, ReplicationFilter};
 use foreshore_model::merge::{Cell, Content};
@@ -241,10 +241,8 @@ impl<'a> Chooser<'a> {
         let Scoped { ns, id, record, .. } = Scoped::parse(effect.key)?;
         let place = || (effect.position.seq, record[1..].to_vec());
         if keys::patch_marked_by(effect.key).is_some() {
-            // The edge would not hear of the removal of a marker that it had stored.
-            let marker = || Effect::Row { key: Bytes::copy_from_slice(effect.key), row: None };
             let is_due = self.known.contains(&place()) || self.may_be_own(effect, ns, &id)?;
-            return Ok(if is_due { Choice::Replace(marker()) } else { Choice::Skip });
+            return Ok(if is_due { Choice::Keep } else { Choice::Skip });
         }
         let held = match self.message.copy {
             Some(copy) if *effect.key >= *copy.cursor => {
@@ -273,10 +271,11 @@ impl<'a> Chooser<'a> {
                 {
                     self.known.insert(place());
                 }
-                let is_delete = new.as_ref().is_some_and(|new| new.content.is_none());
-                let previous = row.clone().filter(|_| is_delete);
+                let is_held = new.as_ref().is_some_and(has);
+                let tombstone = |new: Cell| Cell::deleted(new.timestamp, new.version).to_bytes();
+                let previous = new.filter(|_| !is_held && old.is_some()).map(tombstone);
                 let sent = |row| Choice::Replace(Effect::Item { key, row, previous });
-                let choice = if new.is_some_and(|new| has(&new)) {
+                let choice = if is_held {
                     sent(row)
                 } else {
                     match old {

@@ -86,6 +86,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let forked = forked || self.next.take().is_some_and(|abandoned| abandoned.meta.forked);
         self.next = None;
         self.storage.remove_state(self.next_generation())?;
+        if forked { self.forget_evictions() } else { self.hide_losers(&plan.target.filtered) }?;
         self.sync_and_flush()?;
 
         // Scopes that the edge is giving up become unreadable here, before the copy removes their
@@ -221,6 +222,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             holes.extend(Selection::of(&plan.target).ranges(&kept.whole, catalog));
             sort_by(&mut holes, |a, b| a.start.cmp(&b.start));
         }
+        let may_change_members =
+            until.is_none() || rows.iter().any(|(key, _)| Table::Catalog.holds(key));
         let cleared = meta.take_chunk(position, &rows, until, &holes)?.into_iter().map(Edit::Clear);
         let put = |(key, row)| Edit::Put(encoded.slice_ref(key), encoded.slice_ref(row));
         let edits = cleared.chain(rows.into_iter().map(put)).collect();
@@ -236,8 +239,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.state.rewrite(edits, |stored| *stored = meta)?;
         self.reload_replica()?;
         self.complete_entries()?;
-        if !kept.filtered.is_empty() {
-            // The chunk may have removed an item that a pending patch was shown on.
+        if !kept.filtered.is_empty() || may_change_members {
+            // The chunk may have removed an item that a pending patch was shown on, or its author.
             self.outbox.invalidate_patches();
         }
         if widens {
@@ -283,6 +286,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             Arc::make_mut(&mut self.replica.catalog).observe(&key, row.as_ref())?;
         }
         self.update_coverage();
+        // Whether a patch shows depends on its author's entry.
+        self.outbox.invalidate_patches();
         Ok(())
     }
 

@@ -7,19 +7,28 @@
 //!
 //! Nor does the feed say what a new index adds to such scopes, or what goes with a dropped index or
 //! namespace. The edge works that out as it applies the change to the catalog.
+//!
+//! The feed does not say when to remove a stored patch marker either. So the edge keeps those among its
+//! outcomes, which expire by themselves.
+
+use std::time::Duration;
 
 use bytes::Bytes;
+use foreshore_engine::keep_marker_on_edge;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::ReplicationFilter;
 use foreshore_model::merge::Cell;
 use foreshore_model::{FilteredScopes, Namespace, Result, Scopes, Timestamp, limits};
 use foreshore_state::{
-    Catalog, Direction, Entry, Layered, Overlay, Snapshot, Store, Table, fields, replication,
+    Catalog, Direction, Entry, Layered, Overlay, Snapshot, Store, Table, fields, keys, replication,
 };
 
 use super::EdgeReplica;
 use crate::storage::Storage;
+
+/// The keys of evicted items, each with a timestamp that it has reached.
+type Evictions = Vec<(Bytes, Timestamp)>;
 
 /// Completes one batch.
 struct Completion<'a, S> {
@@ -29,6 +38,7 @@ struct Completion<'a, S> {
     rows: Layered<Overlay, S>,
     /// Those of the present commit.
     effects: Vec<Effect>,
+    evictions: Evictions,
     /// The size of the previous rows, and of all that has been added.
     previous_bytes: usize,
     added_bytes: usize,
@@ -38,29 +48,21 @@ fn is_filtered(effect: &Effect, whole: &Scopes) -> bool {
     Table::Item.holds(effect.key()) && !replication::covers(whole, effect.key())
 }
 
-/// The items that a batch evicts, with the timestamps of their previous rows. From the feed, those are
-/// tombstones. Once the batch is completed, they are the rows that the edge had.
-fn evictions_in(batch: &Batch, whole: &Scopes) -> Result<Vec<(Bytes, Timestamp)>> {
-    let mut evictions = Vec::new();
-    for effect in batch.effects() {
-        if let Effect::Item { key, row: None, previous: Some(previous) } = effect
-            && is_filtered(effect, whole)
-        {
-            evictions.push((key.clone(), Cell::from_bytes(previous.clone())?.timestamp));
-        }
-    }
-    Ok(evictions)
-}
-
 /// None if that would add more than one commit may hold.
 fn complete(
     mut batch: Batch,
     (whole, catalog): (&Scopes, &Catalog),
     base: impl Snapshot,
-) -> Result<Option<Batch>> {
-    let (rows, effects) = (Layered { layer: Overlay::new(), base }, Vec::new());
-    let mut completion =
-        Completion { whole, catalog, rows, effects, previous_bytes: 0, added_bytes: 0 };
+) -> Result<Option<(Batch, Evictions)>> {
+    let mut completion = Completion {
+        whole,
+        catalog,
+        rows: Layered { layer: Overlay::new(), base },
+        effects: Vec::new(),
+        evictions: Vec::new(),
+        previous_bytes: 0,
+        added_bytes: 0,
+    };
     for commit in &mut batch.commits {
         for effect in commit.effects.drain(..) {
             if !completion.take(effect)? {
@@ -70,7 +72,7 @@ fn complete(
         commit.effects = std::mem::take(&mut completion.effects);
     }
     batch.commits.retain(|commit| !commit.effects.is_empty());
-    Ok(Some(batch))
+    Ok(Some((batch, completion.evictions)))
 }
 
 impl<S: Snapshot> Completion<'_, S> {
@@ -78,6 +80,10 @@ impl<S: Snapshot> Completion<'_, S> {
     fn take(&mut self, effect: Effect) -> Result<bool> {
         match effect {
             effect if !is_filtered(&effect, self.whole) => self.effects.push(effect),
+            Effect::Item { key, row: None, previous: Some(tombstone) } => {
+                self.evictions.push((key.clone(), Cell::from_bytes(tombstone)?.timestamp));
+                self.set(key, None)?;
+            }
             Effect::Item { key, row, .. } => self.set(key, row)?,
             Effect::RangeDeleted { key, end, timestamp } => {
                 let mut hidden = Vec::new();
@@ -93,6 +99,7 @@ impl<S: Snapshot> Completion<'_, S> {
                 }
                 for key in hidden {
                     if self.added_bytes <= limits::COMMIT.max {
+                        self.evictions.push((key.clone(), timestamp));
                         self.set(key, None)?;
                     }
                 }
@@ -120,6 +127,7 @@ impl<S: Snapshot> Completion<'_, S> {
         }
         if let Some(old) = previous.take() {
             let cell = Cell::from_bytes(old.clone())?;
+            self.evictions.extend(row.is_none().then(|| (key.clone(), cell.timestamp)));
             self.previous_bytes += old.len();
             previous = match cell.content {
                 Some(_) if self.previous_bytes <= limits::PREVIOUS_BYTES => Some(old),
@@ -164,8 +172,9 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     }
 
     /// Applies a batch of a feed that [has filters](Self::follows_filters).
-    pub(super) fn apply_filtered(&mut self, batch: Batch) -> Result<()> {
+    pub(super) fn apply_filtered(&mut self, mut batch: Batch) -> Result<()> {
         let rows = self.target().map(ReplicationFilter::rows).unwrap_or_default();
+        self.keep_markers(&mut batch, &rows.whole);
         if let Some(staged) = &mut self.next {
             // Its index entries are put right once it is whole, and nobody watches it until then.
             let needs_rows = |effect: &Effect| {
@@ -180,7 +189,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                 (&rows.whole, &Catalog::default()),
                 staged.store.snapshot()?,
             )? {
-                Some(batch) => staged.apply(&batch),
+                Some((batch, _)) => staged.apply(&batch),
                 None => {
                     (self.is_feed_broken, self.next) = (true, None);
                     Ok(())
@@ -188,11 +197,10 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             };
         }
         let catalog = self.replica.catalog.clone();
-        let mut evictions = evictions_in(&batch, &rows.whole)?;
-        let Some(batch) = complete(batch, (&rows.whole, &catalog), self.snapshot())? else {
+        let Some((batch, evictions)) = complete(batch, (&rows.whole, &catalog), self.snapshot())?
+        else {
             return self.give_up_filtered();
         };
-        evictions.extend(evictions_in(&batch, &rows.whole)?);
         if !changes_layout(&batch, &rows.filtered, &catalog)? {
             self.apply(&batch.to_bytes())?;
             return self.note_evictions(&evictions);
@@ -208,6 +216,41 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         self.complete_entries()?;
         self.publish_view();
         Ok(())
+    }
+
+    /// Moves the rows of the patch markers outside `whole` from the batch to the outcomes.
+    fn keep_markers(&mut self, batch: &mut Batch, whole: &Scopes) {
+        for commit in &mut batch.commits {
+            for effect in &mut commit.effects {
+                if let Effect::Row { key, row: row @ Some(_) } = effect
+                    && keys::patch_marked_by(key).is_some()
+                    && !replication::covers(whole, key)
+                {
+                    *row = None;
+                    self.log.edit(keep_marker_on_edge(key, (commit.position, commit.time)));
+                }
+            }
+        }
+    }
+
+    /// Hides the queued writes that lose to stored items, which a copy under these filters may remove
+    /// without evicting them.
+    pub(super) fn hide_losers(&mut self, filtered: &FilteredScopes) -> Result<()> {
+        if filtered.is_empty() {
+            return Ok(());
+        }
+        let (view, bounds, mut reached) = (self.view(), filtered.bounds(), Evictions::new());
+        let reader = view.reader(self.time.now);
+        for key in reader.pending_keys(Table::Item.range()) {
+            if replication::covers(&bounds, &key)
+                && let Ok(Some(row)) = view.snapshot.get(&key)
+            {
+                // A write with the item's own timestamp may win.
+                let lost = Cell::from_bytes(row)?.timestamp - Duration::from_micros(1);
+                reached.push((key, lost));
+            }
+        }
+        self.outbox.hide_beaten(&reached, &self.replica.catalog, &mut self.log)
     }
 
     /// Stops holding anything under a filter, and ends the feed. The next one copies those scopes.

@@ -9,13 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use foreshore_engine::{IdempotencyKey, Quota, StoredOutcome, assign_stamps, prepare_to_queue};
+use foreshore_engine::{IdempotencyKey, Quota, StoredOutcome, prepare_to_queue, stamp_queued};
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::{Decode, Encode};
 use foreshore_model::{
-    CallOrigin, CallResult, Error, Op, QueuedCall, Receipt, RequestId, Result, Timestamp, Write,
+    CallOrigin, CallResult, Decided, Error, ErrorKind, Op, Outcome, QueuedCall, Receipt, RequestId,
+    Result, Timestamp, Write,
 };
-use foreshore_state::{Edit, Reader};
+use foreshore_state::{Edit, Reader, Snapshot, keys};
 
 use super::{EdgeReplica, Output};
 use crate::outbox::{CallToQueue, Decision, Queued};
@@ -32,10 +33,10 @@ fn entry_by(
     write: Write,
     call: Option<QueuedCall>,
 ) -> Queued {
-    let (author, via) = (author.name.clone(), via.to_vec());
     Queued {
-        author,
-        via,
+        author: author.name.clone(),
+        via: via.to_vec(),
+        is_filtered: author.grant.has_filters(),
         queued_at: now,
         write,
         call,
@@ -70,7 +71,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         (write, refusals): (&Write, &[Option<Error>]),
         random: impl FnOnce() -> u64,
     ) -> Result<Option<Receipt>> {
-        self.refresh_patches();
+        self.refresh_pending();
         let (view, now) = (self.view(), self.time.now);
         let idempotency = IdempotencyKey::for_write(&author.name, write, view.catalog());
         let request = write.request.as_ref().zip(idempotency.as_ref());
@@ -82,9 +83,14 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             return Ok(None);
         }
         let reader = view.reader(now);
-        let clock = self.stamp_clock(reader.now);
-        let outcomes =
-            prepare_to_queue((&reader, &view), author, &mut queued.write, clock, refusals)?;
+        self.last_stamp = self.stamp_clock();
+        let outcomes = prepare_to_queue(
+            (&reader, &view),
+            author,
+            &mut queued.write,
+            (&mut self.last_stamp, &|ns, op| self.floors.under(ns, op)),
+            refusals,
+        )?;
         queued.identify(reader.now, random);
         let mut receipt =
             Receipt { position: view.position(), version: None, outcomes, entry: None };
@@ -155,23 +161,64 @@ impl<S: Storage, R> EdgeReplica<S, R> {
 
     /// The last stamp assigned. Stamps only rise, unless the clock is set back by over
     /// `STAMP_LEAD`.
-    fn stamp_clock(&mut self, now: Timestamp) -> &mut Timestamp {
-        self.last_stamp = self.last_stamp.clamp(now, now + STAMP_LEAD);
-        &mut self.last_stamp
+    fn stamp_clock(&self) -> Timestamp {
+        self.last_stamp.clamp(self.time.now, self.time.now + STAMP_LEAD)
+    }
+
+    /// New stamps for an entry, which depend on no item that is hidden from its author.
+    fn restamp(
+        &mut self,
+        reader: &Reader<impl Snapshot>,
+        queued: &Queued,
+    ) -> Result<Vec<Timestamp>> {
+        self.last_stamp = self.stamp_clock();
+        stamp_queued(
+            reader,
+            &queued.row_grant(reader.catalog),
+            &queued.write,
+            (&mut self.last_stamp, &|ns, op| self.floors.under(ns, op)),
+        )
     }
 
     /// Does for evicted items what their rows would: hides the queued writes that lose to them, and has
     /// new writes win. Each comes with a timestamp that it has reached.
     pub(super) fn note_evictions(&mut self, evictions: &[(Bytes, Timestamp)]) -> Result<()> {
-        let most = self.time.now + STAMP_LEAD;
-        let stamps = evictions.iter().map(|(_, stamp)| *stamp).filter(|stamp| *stamp <= most);
-        self.last_stamp = stamps.fold(self.last_stamp, Ord::max);
+        for (key, stamp) in evictions {
+            if *stamp > self.time.now {
+                self.floors.raise(key, *stamp, &mut self.log)?;
+            }
+        }
         self.outbox.hide_beaten(evictions, &self.replica.catalog, &mut self.log)
+    }
+
+    /// For when the core has lost history, and perhaps the writes that caused the evictions.
+    pub(super) fn forget_evictions(&mut self) -> Result<()> {
+        self.floors.remove_through(Timestamp::MAX, &mut self.log);
+        self.outbox.show_beaten(&self.replica.catalog, &mut self.log)
+    }
+
+    /// Raises the floors of the items that a decided entry has written. The feed says nothing of a write
+    /// that leaves its item outside the filter, and the next must still beat it.
+    fn raise_floors(&mut self, entry: u64, decision: &Decision) -> Result<()> {
+        let (false, Ok(Decided::Write(receipt))) = (self.floors.is_empty(), decision) else {
+            return Ok(());
+        };
+        let Queued { write, .. } = self.outbox.read(&self.log, entry)?;
+        for (op, outcome) in write.ops.iter().zip(&receipt.outcomes) {
+            if let Outcome::Applied(stamp) = outcome
+                && let Some(ns) = self.replica.catalog.find_namespace(op.ns())
+                && !matches!(op, Op::DeleteRange(_))
+                && self.floors.under(ns, op).is_some()
+            {
+                self.floors.raise(&keys::item(ns, op.id(), op.key()), *stamp, &mut self.log)?;
+            }
+        }
+        Ok(())
     }
 
     fn push(&mut self, mut queued: Queued) -> Result<u64> {
         // A new patch is applied to the last result, which must not lack any earlier entry.
-        self.refresh_patches();
+        self.refresh_pending();
         queued.beaten.clear();
         queued.incarnations.clear();
         for name in queued.write.ops.iter().map(Op::ns) {
@@ -198,6 +245,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         while let Some((entry, decision)) = self.outbox.next_to_retire(&self.replica) {
             let refused = self.refused_part(entry, &decision)?;
             let undone = self.undone(entry, &decision, refused.as_ref())?;
+            self.raise_floors(entry, &decision)?;
             self.outbox.retire(entry, &decision, (refused, undone), &mut self.log)?;
             self.after_sync.push(Output::Retired(entry, decision));
         }
@@ -210,7 +258,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// If a read fails part way, the earliest have their new stamps, and the rest still show with
     /// their old ones.
     pub fn correct_stamps(&mut self) -> Result<()> {
-        self.refresh_patches();
+        self.refresh_pending();
         // This view hides the wrong entries, since new stamps would have to exceed theirs.
         let (now, mut view, mut wrong) = (self.time.now, self.view(), Vec::new());
         for entry in self.outbox.stamped_after(now + STAMP_LEAD) {
@@ -221,12 +269,15 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         }
         for entry in wrong {
             let mut queued = self.outbox.read(&self.log, entry)?;
-            let clock = self.stamp_clock(now);
             if let Some(QueuedCall { origin, .. }) = &mut queued.call {
-                origin.at = *clock;
+                origin.at = self.stamp_clock();
             }
-            queued.write.stamps = assign_stamps(&view.reader(now), &queued.write, clock)?;
-            queued.beaten.clear();
+            match self.restamp(&view.reader(now), &queued) {
+                Ok(stamps) => (queued.write.stamps, queued.beaten) = (stamps, BTreeSet::new()),
+                Err(fault) if fault.kind() == ErrorKind::Internal => return Err(fault),
+                // It replaces too much to check. It must not hold up the rest, so the core decides.
+                Err(_) => {}
+            }
             self.outbox.replace(entry, &queued, &self.replica.catalog, &mut self.log)?;
             view.pending.insert(entry, self.outbox.pending().effects_of(entry).into())?;
         }
@@ -257,7 +308,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         // would have to exceed them.
         let view = self.view();
         let reader = Reader { pending: None, ..view.reader(self.time.now) };
-        queued.write.stamps = assign_stamps(&reader, &queued.write, self.stamp_clock(reader.now))?;
+        queued.write.stamps = self.restamp(&reader, &queued)?;
         queued.identify(reader.now, random);
         self.push(queued)
     }

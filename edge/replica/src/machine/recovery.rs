@@ -13,6 +13,7 @@ use foreshore_state::{Replica, Snapshot, meta_key};
 
 use super::{CLUSTER, Config, EdgeReplica, SyncStatus, Time};
 use crate::damage_report::report;
+use crate::floors::Floors;
 use crate::log::{self, EdgeLog};
 use crate::outbox::Outbox;
 use crate::outcomes::OutcomeFile;
@@ -72,6 +73,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
         let cluster = log.get(&meta_key(CLUSTER))?.map(|row| unpack(&row)).transpose()?;
         let mut opened = Self {
             outbox: Outbox::open(config.outbox_bytes, &log)?,
+            floors: Floors::load(&log)?,
             outcomes: OutcomeFile::open(
                 &storage,
                 config.outcome_bytes(),

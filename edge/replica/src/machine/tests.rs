@@ -1,6 +1,7 @@
 //! The state machine on a real log, with its other files in memory. The simulation tests it on
 //! redb, with faults.
 
+mod clients;
 mod coverage;
 mod damage;
 mod evictions;

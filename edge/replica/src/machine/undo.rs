@@ -63,7 +63,11 @@ impl<S: Storage, R> EdgeReplica<S, R> {
                 )
             }
             Ok(Decided::Call(result)) => (
-                self.outbox.pending().effects_of(entry).to_vec(),
+                match self.outbox.has_denials(entry) {
+                    // Watchers may have seen those before they were hidden.
+                    true => self.outbox.read(&self.log, entry)?.effects(entry, catalog).to_vec(),
+                    false => self.outbox.pending().effects_of(entry).to_vec(),
+                },
                 result.position.seq,
                 "the core ran the call, and the function did not write this there",
             ),

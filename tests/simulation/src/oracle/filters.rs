@@ -1,5 +1,7 @@
 //! G4 and G9 under row filters: an edge has each item that matches, and is sent nothing of any other.
 
+use std::fmt::Display;
+
 use bytes::Bytes;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
@@ -52,7 +54,7 @@ impl Oracle {
     }
 
     /// Under each of its filters, an edge reads what the core had at its position, by any index too.
-    pub(super) fn check_filtered(&self, edge: usize, view: &View<impl Snapshot>) {
+    pub fn check_filtered(&self, edge: impl Display, view: &View<impl Snapshot>) {
         let (position, core) = (view.position(), self.history.at(view.position()).reader());
         let committed = Reader { pending: None, ..view.reader(view.replica.time) };
         for part in view.held_rows().filtered.iter() {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use foreshore_edge_replica::Queued;
 use foreshore_model::{Item, Op, Patch, Position, Scopes, Write};
-use foreshore_state::{Snapshot, View};
+use foreshore_state::{Catalog, Snapshot, View};
 
 use super::Oracle;
 use super::history::State;
@@ -24,6 +24,18 @@ fn bit_of(patch: &Patch) -> i64 {
 
 fn is_in(state: &State, patch: &Patch) -> bool {
     count_in(state, &patch.ns, &patch.id).unwrap_or(0) & bit_of(patch) != 0
+}
+
+/// Whether the row filters of those whom a patch came through let it take a tally from `old` to `new`.
+fn may_show(catalog: &Catalog, queued: &Queued, id: &str, (old, new): (Option<i64>, i64)) -> bool {
+    let (old, new) = (old.map(|old| old.to_string()), new.to_string());
+    queued.via.iter().all(|name| {
+        let Some(member) = catalog.member(name) else { return !queued.is_filtered };
+        let writes = |value: &str| member.grant.may_write(TALLIES, id, Some(value.as_bytes()));
+        let reads = |value: &str| !member.grant.hides(TALLIES, id, Some(value.as_bytes()));
+        !member.grant.has_filters()
+            || writes(&new) && old.as_deref().is_none_or(|old| writes(old) && reads(old))
+    })
 }
 
 impl Oracle {
@@ -55,24 +67,28 @@ impl Oracle {
             let matches = |item: Item| rows.admits_item(TALLIES, &item);
             held.covers(TALLIES, id) || are_own && committed.item(TALLIES, id).is_some_and(matches)
         };
-        let mut by_id = BTreeMap::<&str, Vec<&Patch>>::new();
-        for patch in waiting.iter().filter_map(|(_, queued)| patch_in(&queued.write)) {
+        let mut by_id = BTreeMap::<&str, Vec<(&Patch, &Queued)>>::new();
+        for (patch, queued) in waiting.iter().filter_map(|(_, it)| Some((patch_in(&it.write)?, it)))
+        {
             if patch.ns == TALLIES && is_held(&patch.id) {
-                by_id.entry(patch.id.as_str()).or_default().push(patch);
+                by_id.entry(patch.id.as_str()).or_default().push((patch, queued));
             }
         }
         for (id, patches) in by_id {
             // Only the core's decisions say which patches a copy includes. Across a restore, the
             // copy and the decisions may be of different histories.
             if self.history.restores > 0
-                && patches.iter().any(|patch| is_in(self.history.at(view.log_floor()), patch))
+                && patches.iter().any(|(patch, _)| is_in(self.history.at(view.log_floor()), patch))
             {
                 continue;
             }
             let mut expected = count_in(committed, TALLIES, id);
-            for patch in patches.into_iter().filter(|patch| !is_in(committed, patch)) {
-                if expected.is_some() || !patch.if_exists {
-                    expected = Some(expected.unwrap_or(0) + bit_of(patch));
+            for (patch, queued) in patches.into_iter().filter(|it| !is_in(committed, it.0)) {
+                let sum = expected.unwrap_or(0) + bit_of(patch);
+                if (expected.is_some() || !patch.if_exists)
+                    && may_show(view.catalog(), queued, id, (expected, sum))
+                {
+                    expected = Some(sum);
                 }
             }
             let ns = view.catalog().namespace(TALLIES).unwrap();

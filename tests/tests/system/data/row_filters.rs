@@ -232,6 +232,8 @@ async fn one_sharer_of_a_grant_hands_a_note_to_another() {
     let forged = Put::new("stamped", "other", r#"{"owner":"bob","sender":"eve"}"#);
     assert_fails(ann.write(forged).await, Denied, "must match");
     let patch = |merge: &'static str| Patch::new("stamped", "note").merge(merge);
+    let sent = Patch::new("stamped", "new").merge(r#"{"owner":"bob","sender":"ann"}"#);
+    assert_fails(ann.write(sent).await, Denied, "use a put");
     ann.write(patch(r#"{"owner":"bob","sender":"ann"}"#)).await.unwrap();
     assert_eq!(contents(ann, "stamped").await, "");
     assert_eq!(ids(bob, "stamped").await, ["note"]);

@@ -1,7 +1,8 @@
 //! Edges that hold items by their values: under a grant's row filter, or under one of their own.
 
 use foreshore::{
-    Change, DeleteRange, ErrorKind, Event, FilteredScope, Patch, Query, Scope, Search, Watch,
+    Change, Delete, DeleteRange, ErrorKind, Event, FilteredScope, Patch, Query, Scope, Search,
+    Watch,
 };
 use foreshore_tests::{WAIT_LIMIT, grant};
 use futures::TryStreamExt;
@@ -79,6 +80,31 @@ async fn items_move_in_and_out_with_their_commit_and_the_edge_learns_nothing_of_
     assert_eq!(value(&db, "notes", "given").await, None);
     edge.stop();
     assert!(has_stored(&edge, "harmless") && !has_stored(&edge, "secret"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_put_replaces_an_item_that_the_edge_has_seen_go_with_a_timestamp_ahead() {
+    let cluster = cluster(&[]).await;
+    let (admin, all) = (&cluster.admin, ["cleared", "deleted", "given"]);
+    for id in all {
+        put(admin, "notes", id, note("ann", "first")).await;
+    }
+    let (_edge, db) = synced_edge(&cluster, "edge", reading(&[ANNS]), &[]).await;
+    let ahead = std::time::SystemTime::now() + std::time::Duration::from_secs(50);
+    let timestamp = Some(foreshore::Timestamp::from(ahead));
+    let removals =
+        Write::from(DeleteRange { timestamp, ..DeleteRange::record("notes", "cleared") })
+            .and(Delete { timestamp, ..Delete::new("notes", "deleted") })
+            .and(Put { timestamp, ..Put::new("notes", "given", note("bob", "his")) });
+    admin.write(removals).await.unwrap();
+    db.sync().await.unwrap();
+    assert!(ids(&db, "notes").await.is_empty());
+
+    for id in all {
+        put(&db, "notes", id, note("ann", "again")).await;
+    }
+    db.sync().await.unwrap();
+    assert_eq!(matching(admin, "text = 'again'").await.unwrap(), all);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -162,7 +162,7 @@ fn queueing_reopening_and_draining_apply_each_patch_of_an_item_a_few_times() {
         APPLIED.set(0);
         for nonce in 1..=PATCHES {
             rig.replica.enqueue(&till(), &[], &add(1).into(), || nonce).unwrap().unwrap();
-            rig.replica.refresh_patches();
+            rig.replica.refresh_pending();
             results.push(rig.replica.view().reader(START).cell(&key).unwrap().unwrap());
         }
         rig.replica.sync().unwrap();
