@@ -6,9 +6,9 @@
 //! for an item that is absent, the core's log.
 //!
 //! A put names the queued patches that its value includes, so that the core does not apply them again
-//! when an edge that never had its answer delivers them. If it cannot name them all, a value with a
-//! number is a conflict until every outbox has been delivered. Any other value is safe: a patch that
-//! is applied to it again leaves what it would have left had it only arrived late.
+//! when an edge that never had its answer delivers them. A queued call cannot be skipped like that: it
+//! may write several items, of which only some are recovered. So a write that may include a call, or a
+//! patch that it cannot name, is a conflict until every outbox has been delivered.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -26,7 +26,7 @@ use foreshore::{
 use foreshore_json::fields::{ItemFields, Object};
 use futures::future::try_join_all;
 use futures::stream::TryStreamExt;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::output;
 use crate::session::Session;
@@ -50,7 +50,7 @@ pub struct ApplyArgs {
     /// Only show what would happen
     #[arg(long)]
     dry_run: bool,
-    /// Every edge has synced since the restore, so no outbox holds a patch that a lost value includes
+    /// Every edge has synced since the restore, so no outbox holds a patch or call that a lost write includes
     #[arg(long)]
     synced: bool,
     /// Also write the conflicts, over whatever is newer
@@ -100,16 +100,8 @@ struct Lost {
     is_delete: bool,
     /// The nonces of the queued patches that the value includes, oldest first.
     patches: Vec<u64>,
-    /// It may include an addition that is not among them.
-    has_unlisted_additions: bool,
-}
-
-fn has_number(value: &Value) -> bool {
-    match value {
-        Value::Array(elements) => elements.iter().any(has_number),
-        Value::Object(fields) => fields.values().any(has_number),
-        scalar => scalar.is_number(),
-    }
+    /// It may include a queued call, or a patch that is not among them.
+    has_unlisted: bool,
 }
 
 impl Lost {
@@ -132,12 +124,9 @@ impl Lost {
         let patches = object.get("patches").map_or("[]", |it| it.get());
         let patches = serde_json::from_str(patches)
             .map_err(|_| Error::invalid("\"patches\" is not a list of whole numbers"))?;
-        // An edge of format 1 receives the results of patches, and lists none.
-        let has_unlisted_additions = (since.is_none() || object.get("unlisted_patches").is_some())
-            && format == Format::Json
-            && delete.is_none()
-            && serde_json::from_slice::<Value>(&item.value).ok().is_none_or(|it| has_number(&it));
-        Ok(Self { since, item, is_delete: delete.is_some(), patches, has_unlisted_additions })
+        // An edge of format 1 receives the results of patches and calls, and lists none.
+        let has_unlisted = since.is_none() || object.get("unlisted").is_some();
+        Ok(Self { since, item, is_delete: delete.is_some(), patches, has_unlisted })
     }
 
     /// What its patches add to the weight of a put.
@@ -248,8 +237,8 @@ struct Recovery<'a> {
 }
 
 const WRITTEN_SINCE: &str = "it has been written since";
-const MAY_COUNT_TWICE: &str =
-    "it may include a patch that is still in an outbox; sync every edge, and then give --synced";
+const MAY_COUNT_TWICE: &str = "it may include a patch or call that is still in an outbox; \
+                               sync every edge, and then give --synced";
 
 impl Recovery<'_> {
     async fn apply_file(&mut self, path: &Path) -> Result<()> {
@@ -323,8 +312,7 @@ impl Recovery<'_> {
             let op = match self.args.force {
                 true => Ok(lost.op(&ns.name, ns.rules.require_timestamp, None)),
                 false => unless_changed(lost, current, ns, (since, deletes)).and_then(|op| {
-                    let is_unsafe =
-                        lost.has_unlisted_additions || lost.has_too_many_patches(&ns.name);
+                    let is_unsafe = lost.has_unlisted || lost.has_too_many_patches(&ns.name);
                     if is_unsafe && !self.args.synced { Err(MAY_COUNT_TWICE) } else { Ok(op) }
                 }),
             };
@@ -414,9 +402,11 @@ fn unless_changed(
         return Err("its namespace has been dropped since");
     }
     if ns.mode == Mode::Timestamp {
-        // A patch that was queued long ago is stamped early, however late it was applied.
+        // A patch or call that was queued long ago is stamped early, however late it was applied. A line
+        // of format 1 does not say where the fork was, so it has only the merge rule to go by.
         let may_be_patched = |it: &Item| {
-            (lost.has_unlisted_additions || !lost.patches.is_empty())
+            (lost.has_unlisted || !lost.patches.is_empty())
+                && lost.since.is_some()
                 && since.is_none_or(|since| it.version.0.seq > since.seq)
         };
         let is_superseded =

@@ -256,6 +256,16 @@ pub fn is_itemised_marker(key: &[u8]) -> bool {
     Table::FutureStamp.holds(key) && Scoped::split(key).is_some_and(|it| it.rest == Some(&[0][..]))
 }
 
+/// The key that a commit removes to say that a queued call has written to the record. No row ever has
+/// this key, and relays of any version pass it on.
+pub fn call_marker(ns: &Namespace, id: &str) -> Bytes {
+    scoped(Table::FutureStamp, ns, id, &[1])
+}
+
+pub fn is_call_marker(key: &[u8]) -> bool {
+    Table::FutureStamp.holds(key) && Scoped::split(key).is_some_and(|it| it.rest == Some(&[1][..]))
+}
+
 /// The name of the namespace in a scoped key, an index entry, or the start of a range of either.
 pub fn namespace_in(key: &[u8]) -> Option<&str> {
     let name = key.get(1..)?.split(|byte| *byte == 0).next()?;

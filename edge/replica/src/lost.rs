@@ -9,8 +9,9 @@
 //! ```
 //!
 //! A put's line also lists, in `patches`, the queued patches that the lost commits applied to it.
-//! Another edge may still have one in its outbox, and the core must not apply it on top again. The
-//! line has `"unlisted_patches":true` if the edge cannot be sure that the list is complete.
+//! Another edge may still have one in its outbox, and the core must not apply it on top again. A line
+//! has `"unlisted":true` if it may include any other queued work: a call, or a patch that the edge
+//! cannot name.
 //!
 //! A line wraps its item, so that `import` refuses it and cannot overwrite something newer. The
 //! edge's status points to the files until the operator removes them.
@@ -22,9 +23,7 @@ use foreshore_model::codec::Decode;
 use foreshore_model::commit::Effect;
 use foreshore_model::item_json::write_item;
 use foreshore_model::merge::Cell;
-use foreshore_model::{
-    Format, Item, Namespace, Position, Query, Result, Scope, Scopes, Timestamp, limits,
-};
+use foreshore_model::{Item, Namespace, Position, Query, Result, Scope, Scopes, Timestamp, limits};
 use foreshore_state::{KeyRange, Reader, Snapshot, View, keys};
 
 use crate::storage::Storage;
@@ -47,8 +46,12 @@ pub(crate) fn save(
             let mut keep = |verb: &str, item: &Item| {
                 let mut line = format!(r#"{{"since":"{since}","{verb}":"#).into_bytes();
                 write_item(&mut line, item, ns.format);
-                if verb == "put" && ns.format == Format::Json {
-                    fork.write_patches(&mut line, ns, item);
+                let key = keys::item(ns, &item.id, &item.key);
+                if let Some(nonces) = fork.commits.patches.get(&key).filter(|_| verb == "put") {
+                    line.extend(format!(r#","patches":{nonces:?}"#).bytes());
+                }
+                if fork.has_unlisted(ns, item, &key)? {
+                    line.extend(br#","unlisted":true"#);
                 }
                 line.extend(b"}\n");
                 total += 1;
@@ -74,16 +77,13 @@ impl<Old: Snapshot, New: Snapshot> Fork<'_, Old, New> {
         Reader { pending: None, ..self.old.reader(self.now) }
     }
 
-    fn write_patches(&self, line: &mut Vec<u8>, ns: &Namespace, item: &Item) {
-        let (commits, key) = (&self.commits, keys::item(ns, &item.id, &item.key));
-        if let Some(nonces) = commits.patches.get(&key) {
-            line.extend(format!(r#","patches":{nonces:?}"#).bytes());
-        }
+    /// Whether the item at `key` may include queued work that its line does not list.
+    fn has_unlisted(&self, ns: &Namespace, item: &Item, key: &Bytes) -> Result<bool> {
         // Under a filter, the edge is sent nothing of an item while it does not match.
         let is_followed = self.old.held.as_ref().is_some_and(|it| it.covers(&ns.name, &item.id));
-        if !(commits.is_complete && is_followed) || commits.with_stored_markers.contains(&key) {
-            line.extend(br#","unlisted_patches":true"#);
-        }
+        Ok(!(self.commits.is_complete && is_followed)
+            || self.commits.with_stored_markers.contains(key)
+            || self.commits.called_records.contains(&keys::items_beside(key)?.start))
     }
 
     fn lost_puts(&self, ns: &Namespace, mut keep: impl FnMut(&Item) -> Result<()>) -> Result<()> {
@@ -160,6 +160,8 @@ struct LostCommits {
     /// The items whose patches the core knew by a stored marker. A named patch may have been queued
     /// again under any nonce.
     with_stored_markers: BTreeSet<Bytes>,
+    /// The records that queued calls wrote, each by the start of its items.
+    called_records: BTreeSet<Bytes>,
 }
 
 impl LostCommits {
@@ -179,6 +181,9 @@ impl LostCommits {
                     Effect::RangeDeleted { key, end, .. } => {
                         let [key, end] = [key, end].map(|it| Bytes::copy_from_slice(it));
                         lost.deleted_ranges.push(key..end);
+                    }
+                    Effect::Row { key, .. } if keys::is_call_marker(key) => {
+                        lost.called_records.insert(keys::items_beside(key)?.start);
                     }
                     _ => {}
                 }

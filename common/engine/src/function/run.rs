@@ -4,6 +4,7 @@
 //! writes in a [`Run`]. The sequencer commits the writes only if nothing in the read set has
 //! changed since that view.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,7 +15,7 @@ use foreshore_model::{
     Aggregate, Aggregated, Call, CallOrigin, Error, Get, Grant, Hit, Item, Mode, Op, Page,
     Position, Query, Result, Search, Timestamp, Version, Write,
 };
-use foreshore_state::{KeyRange, Reader, Snapshot, Table, View};
+use foreshore_state::{KeyRange, Reader, Snapshot, Table, View, keys};
 
 use super::queries::QueryReads;
 use super::{CallPermissions, invocation};
@@ -193,6 +194,9 @@ impl Run {
     /// Makes the run's writes in `txn`, which has no conflict with it.
     pub fn commit<S: Snapshot>(self, txn: &mut Txn<S>) -> Result<Bytes> {
         let Self { write, permissions, queued_at, value, .. } = self;
+        if queued_at.is_some() {
+            mark_records(txn, &write)?;
+        }
         apply_writes(txn, (write, &permissions.grant), queued_at).map(|()| value)
     }
 
@@ -228,6 +232,15 @@ pub(super) fn has_changed<'a, S: Snapshot>(
         Effect::Member { .. } => false,
     };
     Ok(!ranges.is_empty() && effects_since.any(touches))
+}
+
+/// Leaves a marker on each record that a queued call writes. If a restore loses the commit, the call
+/// may run again from an outbox, so `lost apply` must know which values already include it.
+#[inline(never)]
+fn mark_records<S: Snapshot>(txn: &mut Txn<S>, write: &Write) -> Result<()> {
+    let marker = |op: &Op| Some(keys::call_marker(txn.catalog().find_namespace(op.ns())?, op.id()));
+    let markers: BTreeSet<Bytes> = write.ops.iter().filter_map(marker).collect();
+    markers.into_iter().try_for_each(|marker| txn.set_row(marker, None))
 }
 
 fn apply_writes<S: Snapshot>(

@@ -1,6 +1,6 @@
 //! Bringing back what a restore lost, without overwriting what has been written since.
 
-use foreshore::{Delete, DeleteRange, Patch};
+use foreshore::{Call, Delete, DeleteRange, Patch};
 use foreshore_tests::Cli;
 use serde_json::json;
 
@@ -160,6 +160,41 @@ async fn a_patch_that_a_recovered_value_includes_is_not_applied_again_from_an_ou
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_queued_call_never_runs_again_on_top_of_its_own_recovered_result() {
+    let mut cluster = cluster(&[]).await;
+    deploy_counter(&cluster.admin).await;
+    let add = |ns: &str, id: &str| {
+        Call::new("counter", "add", json!({"ns": ns, "id": id, "by": 1}).to_string())
+    };
+    for ns in NAMESPACES {
+        put(&cluster.admin, ns, "tea", 10).await;
+    }
+    let (mut till, db) = synced_edge(&cluster, "till", Grant::everything(), &[]).await;
+    go_offline(&mut cluster, &db).await;
+    for ns in NAMESPACES {
+        db.call(add(ns, "tea").queued()).await.unwrap();
+    }
+    till.stop();
+    copy_folder(&till.dir, &cluster.path("clone"));
+    cluster.core.start();
+    let lost = async |db: &Db| {
+        deliver(&mut till);
+        for ns in NAMESPACES {
+            db.call(add(ns, "direct")).await.unwrap();
+        }
+    };
+    let folder = fork(&mut cluster, lost, async |_: &Db| {}).await;
+    assert_eq!(apply_counts(&cluster, &[&folder]), [2, 0, 2]);
+    assert_eq!(apply_counts(&cluster, &[&folder, "--synced", "--dry-run"]), [2, 2, 0]);
+
+    Process::edge(cluster.path("clone"), &[]).cli().ok(&["sync"]);
+    assert_eq!(apply_counts(&cluster, &[&folder, "--synced"]), [0, 4, 0]);
+    for ns in NAMESPACES {
+        assert_eq!(contents(&cluster.admin, ns).await, "direct=1 tea=11");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn patches_that_cancel_out_are_not_applied_again_either() {
     let mut cluster = cluster(&[]).await;
     let mut till = till_with_an_addition(&mut cluster).await;
@@ -195,10 +230,10 @@ async fn a_total_whose_patches_the_edge_cannot_list_is_a_conflict_until_every_ed
         edge.ok(&["follow", "stock", "notes"]);
     };
     let folder = fork(&mut cluster, lost, async |_: &Db| {}).await;
-    assert_eq!(apply_counts(&cluster, &[&folder]), [2, 0, 4]);
+    assert_eq!(apply_counts(&cluster, &[&folder]), [0, 0, 6]);
 
     Process::edge(cluster.path("clone"), &[]).cli().ok(&["sync"]);
-    assert_eq!(apply_counts(&cluster, &[&folder, "--synced"]), [2, 4, 0]);
+    assert_eq!(apply_counts(&cluster, &[&folder, "--synced"]), [4, 2, 0]);
     for ns in NAMESPACES {
         assert_eq!(contents(&cluster.admin, ns).await, "jam=7 open=true tea=11");
     }
@@ -256,8 +291,9 @@ async fn a_file_of_format_1_overwrites_nothing_unasked() {
     }
 
     let (cli, apply) = (cluster.core.cli(), ["lost", "apply", folder.to_str().unwrap(), "--force"]);
+    cli.ok(&["put", "notes", "tea", "5", "--timestamp", "2025-12-31T00:00:00Z"]);
     cli.run(&apply[..3]).fails(4, "--force");
-    assert_eq!(contents(&cluster.admin, "notes").await, "");
+    assert_eq!(contents(&cluster.admin, "notes").await, "tea=5");
     cli.run(&[&apply[..3], &["--synced"]].concat()).fails(4, "--force");
     assert_eq!([cli.ok(&["get", "stock", "tea"]), cli.ok(&["get", "notes", "tea"])], ["9", "7"]);
     cli.ok(&apply);
