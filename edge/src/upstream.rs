@@ -191,7 +191,7 @@ async fn follow_request(
 ) -> Result<Box<Follow>> {
     let mut follow = node.writer.end_feed(wanted.clone()).await?;
     // Such an upstream passes on no change of an issuer, and its copy removes them.
-    if members.is_none() && !node.view().catalog().issuers.is_empty() {
+    if members.is_none() && (follow.has_issuers() || !node.view().catalog().issuers.is_empty()) {
         follow = follow.with_stale_catalog();
     }
     let follow = follow.serving(members.map_or_else(Members::everyone, Members::clone));

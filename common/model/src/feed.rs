@@ -21,10 +21,14 @@ pub struct ReplicationFilter {
     /// The members whose entries it holds: itself, and those that it serves.
     #[serde(default, skip_serializing_if = "Members::is_everyone")]
     pub members: Members,
+    /// It serves users, and its upstream has issuers. A relay of format 1 passes on none, and never sets
+    /// this. So once that relay is upgraded the filter changes, which has the catalog copied.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_issuers: bool,
 }
 
 impl ReplicationFilter {
-    /// Whether the two differ at most in their members.
+    /// Whether the two differ at most in their members and issuers.
     pub fn has_same_data(&self, other: &Self) -> bool {
         self.scopes == other.scopes && self.filtered == other.filtered && self.grant == other.grant
     }
@@ -93,9 +97,18 @@ impl Follow {
     /// Whether the edge wants or holds anything under a filter. An upstream without the capability
     /// would overlook what it holds, and leave those rows to go stale.
     pub fn has_filters(&self) -> bool {
+        !self.wanted_where.is_empty() || self.claims().any(|it| !it.filtered.is_empty())
+    }
+
+    /// Whether the edge says that it has its upstream's issuers, or is copying them.
+    pub fn has_issuers(&self) -> bool {
+        self.claims().any(|it| it.has_issuers)
+    }
+
+    /// What the edge holds, and what its unfinished copy is of.
+    fn claims(&self) -> impl Iterator<Item = &ReplicationFilter> {
         let held = self.held.iter().map(|(_, held)| held);
-        let mut filters = held.chain(self.copying.iter().map(|(_, plan)| &plan.target));
-        !self.wanted_where.is_empty() || filters.any(|it| !it.filtered.is_empty())
+        held.chain(self.copying.iter().map(|(_, plan)| &plan.target))
     }
 
     /// Asks for the entries of `members`.

@@ -48,6 +48,7 @@ pub fn granted(wanted: &Rows, grant: &Grant) -> ReplicationFilter {
         filtered,
         grant: grant.clone(),
         members: Members::none(),
+        has_issuers: false,
     }
 }
 

@@ -175,7 +175,8 @@ impl Cursor {
         let is_current = !has_gap && !is_copying_all && self.filter.grant != Grant::default();
         // The issuers come with the class of users, and a copy of members has none.
         let has_issuers = view.catalog().issuers.is_empty()
-            || [self.filter.members.all, kept_members.all] == [filter.members.all; 2];
+            || self.filter.has_issuers == filter.has_issuers
+                && [self.filter.members.all, kept_members.all] == [filter.members.all; 2];
         let only_new_members = is_current && has_issuers && filter.has_same_data(&self.filter);
         let filtered = self.kept_where(&filter);
         self.filter = filter;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foreshore_model::catalog::Member;
-use foreshore_model::feed::{Follow, Members, ReplicationFilter};
+use foreshore_model::feed::{Follow, MemberClass, Members, ReplicationFilter};
 use foreshore_model::{Error, FilteredScopes, Result, Role, Rows, Scopes, limits};
 use foreshore_state::{Catalog, Snapshot, View, replication};
 
@@ -128,6 +128,10 @@ impl Follower {
             ));
         }
         filter.members = self.members.clone();
+        // An edge of format 1 would forget this, and be sent the catalog with each feed.
+        filter.has_issuers = self.names_members
+            && self.members.all >= MemberClass::Users
+            && !view.catalog().issuers.is_empty();
         let rows = filter.rows().intersection(&Scopes::clone(held).into());
         filter.scopes = rows.whole;
         filter.filtered =

@@ -54,7 +54,7 @@ pub struct Feed<S> {
 
 /// Every effect that an edge with this filter may be sent, or that may change the filter.
 fn interest_of(filter: &ReplicationFilter) -> Interest {
-    let ReplicationFilter { scopes, filtered, grant, members } = filter;
+    let ReplicationFilter { scopes, filtered, grant, members, .. } = filter;
     let mut interest = Interest::new(scopes.clone());
     filtered.iter().for_each(|part| interest.add_filtered(part));
     if !filtered.is_empty() && filter.serves_others() {

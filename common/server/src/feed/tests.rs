@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
@@ -5,11 +6,14 @@ use std::time::Duration;
 use foreshore_model::catalog::Member;
 use foreshore_model::codec::Decode;
 use foreshore_model::commit::{Batch, Effect};
-use foreshore_model::feed::{FeedEvent, Follow, MemberClass, Members, Prompt, Quiet};
+use foreshore_model::feed::{
+    FeedEvent, Follow, MemberClass, Members, Prompt, Quiet, ReplicationFilter,
+};
+use foreshore_model::user::{Issuer, KeySource};
 use foreshore_model::{Error, ErrorKind, Grant, Position, Role, Scopes, Timestamp};
 use foreshore_net::Peer;
 use foreshore_state::conformance::MemorySnapshot;
-use foreshore_state::{Coverage, Entry, View};
+use foreshore_state::{Coverage, Entry, View, replication};
 use futures::executor::block_on;
 
 use super::{Cadence, Feed, Follower, Outgoing, Room, Standing, Turn, has_forked, take_turns};
@@ -165,6 +169,47 @@ fn an_edges_grant_widens_only_when_its_relay_has_rewritten_every_entry() {
         Arc::make_mut(&mut view.replica.catalog).coverage = Arc::new(coverage);
         assert_eq!(follower.filter(&view).unwrap().grant.read, scopes(due));
     }
+}
+
+/// Behind a relay of format 1, an edge goes past an issuer's commit and is sent nothing of it.
+#[test]
+fn an_edge_that_was_never_sent_the_issuers_is_copied_the_catalog_once() {
+    let mut rig = fleet(1);
+    let issuer = Issuer {
+        name: "idp".into(),
+        issuer: "provider".into(),
+        audience: "app".into(),
+        source: KeySource::Fixed,
+        keys: Vec::new(),
+        grant: Grant::default(),
+        revoked: BTreeMap::new(),
+    };
+    let key = Entry::Issuer("idp").key();
+    rig.commit([Effect::Row { key: key.clone(), row: Some(Entry::encode(&issuer)) }]);
+    let copy_for = |held: &ReplicationFilter, is_upgraded: bool| {
+        let (held, members) = (Some((rig.position(), held.clone())), Members::everyone());
+        let follow = Follow { wanted: Scopes::all(), held, members, ..Follow::default() };
+        let peer = Peer { name: "0".into(), role: Role::Edge, key: "0".into() };
+        let own = Arc::new(member("core", Role::Core, "*"));
+        let mut follower = Follower::new(own, Identity::Peer(peer.into()), &follow).unwrap();
+        follower.names_members = is_upgraded;
+        let dispatcher = rig.dispatcher.clone();
+        let feed = Feed::new(dispatcher, follower, (follow, false), usize::MAX, Box::new(|_| 0));
+        feed.unwrap().take_outgoing().iter().find_map(|message| match message.event() {
+            FeedEvent::Copy { plan, .. } => Some(plan.clone()),
+            _ => None,
+        })
+    };
+    let grant = member("0", Role::Edge, "n/all/ n/0/").grant;
+    let granted = replication::granted(&Scopes::all().into(), &grant);
+    let held = ReplicationFilter { members: Members::everyone(), ..granted };
+    assert_eq!(copy_for(&held, false), None);
+
+    let plan = copy_for(&held, true).unwrap();
+    assert_eq!((&plan.kept, &plan.kept_members), (&Some(held.scopes), &held.members));
+    let ranges = replication::still_to_copy(&plan, rig.dispatcher.view().catalog());
+    assert!(ranges.iter().any(|range| range.contains(&key)));
+    assert_eq!(copy_for(&plan.target, true), None);
 }
 
 #[test]

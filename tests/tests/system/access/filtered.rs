@@ -149,6 +149,7 @@ fn requests_of_an_edge(stage: &Fixture, grant: &Grant) -> Vec<Request> {
         filtered: filtered.clone(),
         grant: grant.clone(),
         members: members.clone(),
+        has_issuers: false,
     };
     let wider = [FilteredScope::new(Scope::new("notes", ""), "$ exists")].into_iter().collect();
     let (target, kept, kept_members) = (held.clone(), Some(Scopes::default()), members.clone());
