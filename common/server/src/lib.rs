@@ -34,10 +34,10 @@ mod feed;
 #[cfg(not(target_arch = "wasm32"))]
 mod handshakes;
 mod indexer;
+#[cfg(not(target_arch = "wasm32"))]
+mod managing;
 mod meters;
 mod node;
-#[cfg(not(target_arch = "wasm32"))]
-mod older_tokens;
 mod presence;
 mod reads;
 #[cfg(not(target_arch = "wasm32"))]

@@ -103,7 +103,8 @@ impl Server {
         });
         let (handshakes, limit) = (acceptor.handshake_queue(), slots.counts().limit);
         let websockets = WebSockets::new(listener.clone(), handshakes, limit, tasks.clone());
-        let service_handle = Arc::new(PooledService { service, pool, slots, websockets });
+        let cluster = listener.profile().cluster().into();
+        let service_handle = Arc::new(PooledService { service, pool, slots, websockets, cluster });
         tasks.spawn(acceptor.clone().close_revoked());
         tasks.spawn(acceptor.accept(listener.clone()));
         Self { listener, service_handle, tasks }

@@ -9,8 +9,8 @@ use foreshore::Result;
 use foreshore_json::options::{
     AggregateOptions, Background, Buffered, CallOptions, DelayOptions, DeleteOptions, Description,
     EventOptions, Freshness, GrantFields, Independent, IndexOptions, InviteOptions, KeyOptions,
-    Kind, MemberListOptions, NamespaceOptions, Options, OrderOptions, OverlapOption, Params,
-    PatchOptions, PutOptions, RuleOptions, ScanOptions, SearchOptions, SelectOptions,
+    Kind, ManageOption, MemberListOptions, NamespaceOptions, Options, OrderOptions, OverlapOption,
+    Params, PatchOptions, PutOptions, RuleOptions, ScanOptions, SearchOptions, SelectOptions,
     SharedGrantOption, SinkOptions, Source, TokenOptions, WatchOptions, WriteOptions,
 };
 
@@ -96,7 +96,7 @@ methods! {
     create_index: IndexOptions, SAME;
     create_sink: SinkOptions, SAME;
     invite: (GrantFields, SharedGrantOption, InviteOptions), SAME;
-    create_token: (GrantFields, SharedGrantOption, TokenOptions), SAME;
+    create_token: (GrantFields, SharedGrantOption, TokenOptions, ManageOption), SAME;
     replace_token: (TokenOptions, OverlapOption), SAME;
     members: MemberListOptions, SAME;
     set_grant: (GrantFields, SharedGrantOption), SAME;

@@ -107,8 +107,9 @@ requests! {
         let invite = options.invite(name, by_name(&role)?, grant.0, shared.grant)?;
         db.invite(invite).await?
     };
-    create_token(name: string, role: string; (grant, shared, options)) => {
-        let new = options.token(name, by_name(&role)?, grant.0, shared.grant);
+    create_token(name: string, role: string; (grant, shared, options, manage)) => {
+        let mut new = options.token(name, by_name(&role)?, grant.0, shared.grant);
+        new.manages = manage.manage;
         db.create_token_with(new).await?
     };
     replace_token(name: string; (options, overlap)) =>

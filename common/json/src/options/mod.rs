@@ -54,4 +54,4 @@ pub use requests::*;
 pub use row_filters::RowFilterOptions;
 pub use row_filters::filtered_scopes;
 pub use settings::*;
-pub use tokens::{OverlapOption, TokenOptions};
+pub use tokens::{ManageOption, OverlapOption, TokenOptions};

@@ -14,7 +14,6 @@ use foreshore_runtime::time::{Instant, timeout_at};
 use parking_lot::Mutex;
 use quinn::Connection;
 use serde::Serialize;
-use tokio::sync::watch;
 
 use super::pipeline::{Failure, PendingRequest, Pipeline};
 use super::renewal::{self, Presented};
@@ -202,7 +201,7 @@ impl Session {
         if let Some((user, token)) = dialler.user.clone() {
             let signed_in = welcome.user.clone().ok_or_else(|| takes_no_users(address))?;
             user.accepted(&token, *signed_in, welcome.time)?;
-            presented = Some(Presented { user, token: watch::Sender::new(token) });
+            presented = Some(Presented::new(user, token));
         }
         let session = Self(Arc::new(SessionState {
             presented,

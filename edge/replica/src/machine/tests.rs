@@ -1,6 +1,7 @@
 //! The state machine on a real log, with its other files in memory. The simulation tests it on
 //! redb, with faults.
 
+mod clients;
 mod coverage;
 mod damage;
 mod evictions;
@@ -250,14 +251,7 @@ fn begin_with_members(
         members,
         ..ReplicationFilter::default()
     };
-    let plan = CopyPlan {
-        target,
-        kept,
-        kept_members,
-        only_new_members: false,
-        cursor: Bytes::new(),
-        ..CopyPlan::default()
-    };
+    let plan = CopyPlan { target, kept, kept_members, cursor: Bytes::new(), ..CopyPlan::default() };
     let position = Position::ORIGIN;
     replica
         .feed(FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false })

@@ -16,7 +16,7 @@ fn stock() -> Grant {
 }
 
 /// Whether any file of the node has this text.
-fn mentions(node: &Process, text: &str) -> bool {
+pub fn mentions(node: &Process, text: &str) -> bool {
     let mut files = files_in(&node.dir).into_iter().filter_map(|file| std::fs::read(file).ok());
     files.any(|bytes| find(&bytes, text.as_bytes()).is_some())
 }
@@ -43,14 +43,7 @@ pub async fn open_feed(
 ) -> (Client, Subscription) {
     let profile = foreshore_net::Profile::load(cluster.path(name)).unwrap();
     let client = Client::new(&profile, vec![cluster.core.address.to_string()]);
-    let follow = Follow {
-        wanted: Scopes::all(),
-        held,
-        copying: None,
-        has_alternatives: false,
-        members,
-        ..Follow::default()
-    };
+    let follow = Follow { wanted: Scopes::all(), held, members, ..Follow::default() };
     let feed =
         client.subscribe(Request::Follow(follow.into()), Context::default(), WAIT_LIMIT).await;
     (client, feed.unwrap())

@@ -162,7 +162,7 @@ fn queueing_reopening_and_draining_apply_each_patch_of_an_item_a_few_times() {
         APPLIED.set(0);
         for nonce in 1..=PATCHES {
             rig.replica.enqueue(&till(), &[], &add(1).into(), || nonce).unwrap().unwrap();
-            rig.replica.refresh_patches();
+            rig.replica.refresh_pending();
             results.push(rig.replica.view().reader(START).cell(&key).unwrap().unwrap());
         }
         rig.replica.sync().unwrap();
@@ -233,14 +233,7 @@ fn a_copy_waits_for_the_patches_that_it_may_include_and_each_then_shows_once_acr
             ..ReplicationFilter::default()
         };
         let (kept_members, cursor) = (Members::everyone(), Bytes::new());
-        let plan = CopyPlan {
-            target,
-            kept: None,
-            kept_members,
-            only_new_members: false,
-            cursor,
-            ..CopyPlan::default()
-        };
+        let plan = CopyPlan { target, kept_members, cursor, ..CopyPlan::default() };
         let copy =
             FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false };
         rig.replica.feed(copy).unwrap();
@@ -287,14 +280,7 @@ fn a_copy_of_members_does_not_wait_for_patches() {
         ..ReplicationFilter::default()
     };
     let (position, kept) = (rig.replica.replica.position, Some(Scopes::all()));
-    let plan = CopyPlan {
-        target,
-        kept,
-        kept_members,
-        only_new_members: false,
-        cursor: Bytes::new(),
-        ..CopyPlan::default()
-    };
+    let plan = CopyPlan { target, kept, kept_members, cursor: Bytes::new(), ..CopyPlan::default() };
     rig.replica
         .feed(FeedEvent::Copy { position, plan: Box::new(plan), expected_bytes: 0, forked: false })
         .unwrap();
