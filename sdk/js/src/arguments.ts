@@ -42,7 +42,7 @@ export function text(given: unknown, what: string): string {
 }
 
 export function record(given: unknown, what: string): Given {
-  if (tagOf(given) !== "Object") throw wrongType(what, "an object", given);
+  if (tagOf(given) !== "Object") throw wrongType(what, "a plain object", given);
   return given as Given;
 }
 

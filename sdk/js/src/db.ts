@@ -23,6 +23,7 @@ import type { Field } from "./backend.js";
 import { Catalog } from "./catalog.js";
 import { errorOfKind, InvalidError } from "./errors.js";
 import { Item, readHit, readOptionalItem } from "./item.js";
+import { parseJson } from "./json.js";
 import { LiveSource } from "./live.js";
 import type {
   Abortable,
@@ -69,6 +70,7 @@ import type {
   Integer,
   Merge,
   Name,
+  ParseDecimal,
   Scope,
   Untyped,
   ValueIn,
@@ -185,11 +187,13 @@ export class Db<N = AnyNamespaces> extends Catalog implements AsyncDisposable {
     statistic: string | readonly string[],
     options?: AggregateOptions,
   ): Promise<Aggregated<V>> {
-    const { field, ...rest } = record(options ?? {}, "the options");
+    const [{ field, parseDecimal, ...rest }, signal] = withoutSignal(options);
     const statistics = names(statistic, "statistic");
-    const args = [text(scope, "scope"), statistics.join(","), optional(text, field, "field")];
+    const asked = [text(scope, "scope"), statistics.join(","), optional(text, field, "field")];
+    const args = [...asked, this.session.keywords("aggregate", rest)];
+    const reply = await this.session.send("aggregate", args, signal);
     type Answer = Omit<Aggregated<V>, "groups"> & Partial<Aggregated<V>>;
-    const done = await this.session.call<Answer>("aggregate", args, rest);
+    const done = parseJson(reply.text(), parseDecimal as ParseDecimal | undefined) as Answer;
     // The node gives a list only for several statistics.
     const isListOfOne = typeof statistic !== "string" && statistics.length === 1;
     const shaped = (given: V) => (isListOfOne ? ([given] as V) : given);

@@ -3,23 +3,56 @@
 // them as a string with a random mark, which no data can hold by chance or by design.
 
 import { InvalidError } from "./errors.js";
-import type { Untyped } from "./values.js";
+import type { ParseDecimal, Untyped } from "./values.js";
 
 const MARK = crypto.getRandomValues(new Uint32Array(4)).join("_") + ":";
-const MARKED = new RegExp(`"${MARK}([^"]+)"`, "g");
+const MARKED = new RegExp(`"${MARK}([\\de.+-]+)"`, "g");
 /** Every integer of fewer digits is safe. */
-const LONG_DIGITS = /\d{16}/;
+const LONG_DIGITS = 16;
 const QUOTE_OR_NUMBER = /"|-?\d[\d.eE+-]*/g;
-const LONG_INTEGER = /^-?[1-9]\d{15,}$/;
+const DECIMAL = /[.eE]/;
 
-/** As `JSON.parse`, but an integer that a `number` cannot hold exactly becomes a `bigint`. */
-export function parseJson(text: string): Untyped {
-  const marked = LONG_DIGITS.test(text) ? markLongIntegers(text) : undefined;
-  return marked === undefined ? JSON.parse(text) : JSON.parse(marked, revive);
+/**
+ * As `JSON.parse`, but an integer that a `number` cannot hold exactly becomes a `bigint`. If there is
+ * a `parseDecimal`, it converts each number that has a fraction or an exponent.
+ */
+export function parseJson(text: string, parseDecimal?: ParseDecimal): Untyped {
+  // First, so that marks go only into valid JSON, and no error shows one.
+  const rounded: unknown = JSON.parse(text);
+  return parseDecimal || hasLongDigits(text) ? parseExactly(text, rounded, parseDecimal) : rounded;
 }
 
-/** Undefined if all its integers are safe. */
-function markLongIntegers(text: string): string | undefined {
+/** It steps by the length of such a run, and so is far quicker than a regular expression. */
+function hasLongDigits(text: string): boolean {
+  for (let last = LONG_DIGITS - 1; last < text.length; last += LONG_DIGITS) {
+    const first = last - LONG_DIGITS + 1;
+    while (last >= first && isDigit(text.charCodeAt(last))) last--;
+    if (last < first) return true;
+  }
+  return false;
+}
+
+function isDigit(code: number): boolean {
+  return code >= 0x30 && code <= 0x39;
+}
+
+function parseExactly(text: string, rounded: unknown, parseDecimal?: ParseDecimal): unknown {
+  const isMarked = parseDecimal ? (it: string) => DECIMAL.test(it) || isUnsafe(it) : isUnsafe;
+  const marked = markNumbers(text, isMarked);
+  if (marked === undefined) return rounded;
+  return JSON.parse(marked, (_, value: unknown) => {
+    if (typeof value !== "string" || !value.startsWith(MARK)) return value;
+    const digits = value.slice(MARK.length);
+    return parseDecimal && DECIMAL.test(digits) ? parseDecimal(digits) : BigInt(digits);
+  });
+}
+
+function isUnsafe(token: string): boolean {
+  return !DECIMAL.test(token) && !Number.isSafeInteger(Number(token));
+}
+
+/** Undefined if no number is to be marked. */
+function markNumbers(text: string, isMarked: (token: string) => boolean): string | undefined {
   let marked = "";
   let copied = 0;
   QUOTE_OR_NUMBER.lastIndex = 0;
@@ -27,7 +60,7 @@ function markLongIntegers(text: string): string | undefined {
     const [token] = found;
     if (token === '"') {
       QUOTE_OR_NUMBER.lastIndex = endOfString(text, found.index);
-    } else if (LONG_INTEGER.test(token) && !Number.isSafeInteger(Number(token))) {
+    } else if (isMarked(token)) {
       marked += `${text.slice(copied, found.index)}"${MARK}${token}"`;
       copied = QUOTE_OR_NUMBER.lastIndex;
     }
@@ -40,12 +73,6 @@ function endOfString(text: string, start: number): number {
   let at = start + 1;
   while (at < text.length && text[at] !== '"') at += text[at] === "\\" ? 2 : 1;
   return at + 1;
-}
-
-function revive(name: string, value: unknown): unknown {
-  if (name.startsWith(MARK)) throw new SyntaxError("a number cannot be the name of a field");
-  const isMarked = typeof value === "string" && value.startsWith(MARK);
-  return isMarked ? BigInt(value.slice(MARK.length)) : value;
 }
 
 /**

@@ -9,6 +9,7 @@ import type {
   Key,
   Merge,
   Name,
+  ParseDecimal,
   Role,
   Size,
   Time,
@@ -129,6 +130,8 @@ export type AggregateOptions = Options<
     groupBy: Names;
     /** The zone of the buckets, such as `"Europe/Paris"`. By default, UTC. */
     timeZone: string;
+    /** Converts each result that has a fraction or an exponent, in place of rounding it. */
+    parseDecimal: ParseDecimal;
     since: Time;
     until: Time;
   }

@@ -5,7 +5,7 @@ import type { Backend, Field, Keywords, Request } from "./backend.js";
 import { Reader } from "./wire.js";
 
 /** The fields of a report that hold the user's own JSON, whose names must stay as they are. */
-const USERS_JSON = new Set(["argument", "body", "group", "merge", "result", "schema", "value"]);
+const USERS_JSON = new Set(["argument", "body", "merge", "result", "schema"]);
 
 export class Session {
   constructor(

@@ -26,6 +26,9 @@ export type Filters = Readonly<Record<string, string>> | Iterable<readonly [stri
 /** A JWT, or a function that is called for each fresh one. */
 export type Token = string | (() => string | Promise<string>);
 
+/** Converts the text of a number, so that it can keep all its digits. */
+export type ParseDecimal = (digits: string) => unknown;
+
 export type Role = "client" | "edge" | "core" | "admin";
 
 /** JSON that no type describes. It is unchecked, as the result of `JSON.parse` is. */
