@@ -77,6 +77,22 @@ lay_out_python() {
     ln "$(compgen -G "$target/$1/libforeshore_native.[sd][oy]*")" "$PYTHONPATH/foreshore/_native.abi3.so"
 }
 
+# The JavaScript package's compiler and linter.
+use_js_tools() {
+    use_interpreters
+    npm_env js sdk/js
+    [ -d sdk/js/node_modules ] && [ ! -L sdk/js/node_modules ] || ln -sfn "$cache/js/node_modules" sdk/js/node_modules
+    js_tools=$cache/js/node_modules/.bin
+}
+
+# lay_out_js FOLDER: builds the JavaScript package in place, with the native module in FOLDER.
+lay_out_js() {
+    use_js_tools
+    "$js_tools/tsc" --project sdk/js >&2
+    install "$(compgen -G "$target/$1/libforeshore_node.[sd][oy]*")" \
+        "sdk/js/dist/foreshore.$(node -p 'process.platform + "-" + process.arch').node"
+}
+
 # Always the whole workspace: another selection would unify features anew and rebuild wasmtime.
 cargo_build() { cargo build --workspace --locked "$@"; }
 
@@ -93,12 +109,12 @@ build_release() {
     build_plugins release
 }
 
-# The Python package and the examples in other languages need Python, with venv, and Node.js.
+# The packages and the examples in other languages need Python, with venv, and Node.js.
 use_interpreters() {
     python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null &&
         command -v npm >/dev/null &&
-        node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)' && return
-    [ -n "$conda" ] || fail "install micromamba, or else Python 3.11 with venv and Node.js 20 with npm, or later ones"
+        node -e 'process.exit(process.features.require_module ? 0 : 1)' && return
+    [ -n "$conda" ] || fail "install micromamba, or else Python 3.11 with venv and Node.js 20.19 with npm, or later ones"
     conda_env interpreters python nodejs
     export PATH=$cache/interpreters/bin:$PATH
 }
@@ -138,6 +154,12 @@ test_python() {
     # Code 5 is for a filter that matches no test.
     "$python_tools/pytest" --quiet ${1:+-k "${1//::/ and }"} ||
         { [ $? = 5 ] && [ -n "${1:-}" ]; }
+}
+
+# test_js [FILTER]
+test_js() {
+    lay_out_js debug
+    PATH=$target/debug:$PATH node --test --test-timeout=600000 ${1:+--test-name-pattern="$1"} sdk/js/test/*.test.js
 }
 
 # The clients of etcd and PostgreSQL need Go 1.23. Fails where that is not to be had.
@@ -185,6 +207,33 @@ use_search_peers() {
     export FORESHORE_PEERS_PYTHON=$cache/search-peers/bin/python FORESHORE_CORPORA=$cache/corpora
 }
 
+# better-sqlite3, whose own script builds its native module.
+use_node_peers() {
+    npm_env node-peers tests/peers/node
+    export FORESHORE_NODE_PEERS=$cache/node-peers
+    [ -e "$FORESHORE_NODE_PEERS/node_modules/better-sqlite3/build/Release/better_sqlite3.node" ] ||
+        (cd "$FORESHORE_NODE_PEERS/node_modules/better-sqlite3" && npm run --silent install) >&2
+}
+
+# Prints the archive's path.
+dist_archive() {
+    cargo_build --profile dist --bin foreshore
+    build_plugins dist
+    if [ -n "$conda" ]; then conda_env patchelf patchelf; fi
+    PATH=$PATH:$cache/patchelf/bin packaging/dist "$target"
+}
+
+# Prints the npm package's path. Its module is built alone, and so needs no RocksDB.
+dist_npm() {
+    local package
+    cargo rustc --locked --profile dist --package foreshore-node -- -C strip=symbols
+    rm -rf sdk/js/dist
+    lay_out_js dist
+    cp LICENSE sdk/js
+    package=$(cd sdk/js && npm pack --silent --ignore-scripts --dry-run=false --json=false --pack-destination "$target/dist")
+    echo "$target/dist/$package"
+}
+
 checker() { (cd tests/checker && GOFLAGS=-buildvcs=false go "$@"); }
 
 # Builds the program that hands histories to Porcupine. Fails where there is no Go.
@@ -198,9 +247,9 @@ guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/gu
 
 command=${1:-}
 case $command in
-build | test | pytest | demo | bench | dist | installs | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
-*) fail "usage: ./x build | test [FILTER] | pytest [FILTER] | demo | bench [--help] | lint | env COMMAND...
-       ./x dist | installs [WAY]... | fixtures NAME
+build | test | pytest | jstest | demo | bench | dist | installs | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
+*) fail "usage: ./x build | test [FILTER] | pytest [FILTER] | jstest [FILTER] | demo | bench [--help] | lint | env COMMAND...
+       ./x dist [archive | npm] | installs [WAY]... | fixtures NAME
        ./x simulate [--help] | plant [BUG]... | ordeal [--help] | fuzz SECONDS [TARGET]..." ;;
 esac
 if [ -n "$conda" ]; then use_conda; else use_rustup; fi
@@ -222,14 +271,21 @@ test)
     cargo test --workspace --locked --no-fail-fast -- "$@"
     guests test --workspace --locked --release -- "$@"
     test_python "$@"
+    test_js "$@"
     [ -n "${FORESHORE_CHECKER:-}" ] || skip "the check of serial histories needs Go"
     ;;
 pytest) build_debug examples/till/plugin && test_python "$@" ;;
+jstest)
+    build_debug
+    test_js "$@"
+    ;;
 dist)
-    cargo_build --profile dist --bin foreshore
-    build_plugins dist
-    if [ -n "$conda" ]; then conda_env patchelf patchelf; fi
-    PATH=$PATH:$cache/patchelf/bin exec packaging/dist "$target"
+    case ${1:-} in
+    archive) dist_archive ;;
+    npm) dist_npm ;;
+    "") dist_npm >&2; dist_archive ;;
+    *) fail "usage: ./x dist [archive | npm]" ;;
+    esac
     ;;
 installs) use_interpreters && exec packaging/try-installs "$target" "$@" ;;
 bench)
@@ -240,6 +296,7 @@ bench)
     for word; do [[ $word = -* && $word != -h && $word != --help ]] || names+=" $word"; done
     case $names in "" | *search* | *python*) use_search_peers ;; esac
     case $names in "" | *python*) cargo_build --release --lib && lay_out_python release ;; esac
+    case $names in "" | *node*) cargo_build --release --lib; lay_out_js release; use_node_peers ;; esac
     exec "$target/release/bench" "$@"
     ;;
 simulate) build_release --bin simulate && exec "$target/release/simulate" "$@" ;;
@@ -278,7 +335,10 @@ lint)
     "$python_tools/ruff" format --no-cache --check
     "$python_tools/ruff" check --no-cache
     "$python_tools/mypy" --cache-dir "$target/mypy"
-    for script in http/console/*.js examples/identity-provider/*.js; do node --input-type=module --check <"$script"; done
+    use_js_tools
+    "$js_tools/tsc" --project sdk/js
+    "$js_tools/tsc" --project sdk/js/test/types
+    "$js_tools/eslint" --config sdk/js/eslint.config.js --max-warnings 0 .
     ;;
 fixtures) build_debug && exec "$target/debug/fixtures" "tests/fixtures/${1:?name the release}.tar.gz" ;;
 env) exec "$@" ;;

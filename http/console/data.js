@@ -19,7 +19,8 @@ async function browse({ name, format }, query, into) {
   into.replaceChildren(items, footer);
   const load = async () => {
     footer.replaceChildren("Reading…");
-    let [left, next] = [PAGE, null];
+    let left = PAGE;
+    let next;
     do {
       query.set("limit", left);
       const page = await text(`v1/items/${encodeURIComponent(name)}?${query}`);
