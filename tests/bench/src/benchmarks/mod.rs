@@ -28,6 +28,7 @@ mod keyword_search;
 mod lag;
 mod live_queries;
 mod long_copy;
+mod node_get;
 mod overload;
 mod partial_edge;
 mod pipelined_get;
@@ -80,7 +81,7 @@ macro_rules! benchmarks {
     };
 }
 
-pub const GROUPS: [(&str, &[Benchmark]); 7] = [
+pub const GROUPS: [(&str, &[Benchmark]); 8] = [
     ("peers", PEERS),
     ("growth", GROWTH),
     ("fleet", FLEET),
@@ -88,6 +89,7 @@ pub const GROUPS: [(&str, &[Benchmark]); 7] = [
     ("queries", QUERIES),
     ("search", SEARCH),
     ("python", PYTHON),
+    ("node", NODE),
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Benchmark> {
@@ -161,6 +163,10 @@ const SEARCH: &[Benchmark] = benchmarks! {
     search_wordnet: "the ten nearest of 50,000 embedded WordNet glosses, by cosine",
     search_plugin: "a plugin metric on 20,000 embedded glosses",
     search_scale: "an index of 500,000 vectors",
+};
+
+const NODE: &[Benchmark] = benchmarks! {
+    node_get: "warm random reads of an embedded edge from Node.js, on one thread",
 };
 
 const PYTHON: &[Benchmark] = benchmarks! {
