@@ -311,6 +311,8 @@ export type TokenOptions = MemberGrantOptions &
     role: "client" | "admin";
     /** A duration, or `"never"`. By default, 90 days. */
     expires: Duration;
+    /** Lets an administrator's token change members, grants, issuers and namespaces. No edge accepts it. */
+    manage: boolean;
   }>;
 
 export type ReplaceTokenOptions = Options<{ expires: Duration; overlap: Duration }>;
