@@ -68,8 +68,13 @@ async fn every_request_is_held_to_the_role_and_the_grant_of_its_sender() {
     // The core keeps its refusal of a queued call, in a commit that changes nothing else.
     let (kept, unkept): (Vec<_>, Vec<_>) =
         refused.iter().partition(|(row, ..)| row.label.starts_with("deliver_a_call"));
-    let moved = try_the_refused(&stage, &unkept, &mut results).await;
-    assert_eq!(moved.start, moved.end, "a refused request made a commit");
+    // A standby asks the leader about a peer that it does not know, and gives up if the leader is flooded.
+    let (revoked, current): (Vec<_>, Vec<_>) =
+        unkept.into_iter().partition(|(_, cell, _)| "xX".contains(cell.holder));
+    for cells in [revoked, current] {
+        let moved = try_the_refused(&stage, &cells, &mut results).await;
+        assert_eq!(moved.start, moved.end, "a refused request made a commit");
+    }
     let moved = try_the_refused(&stage, &kept, &mut results).await;
     let since = Watch::new(Scope::all()).start(Start::After(moved.start)).finite();
     let events: Vec<_> = stage.cluster().admin.watch(since).await.unwrap().collect().await;

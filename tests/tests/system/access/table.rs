@@ -46,13 +46,13 @@ impl Row {
     /// Each user and its mark, given the members' marks. A user has no certificate and serves nobody,
     /// and only a user has a token to renew.
     pub fn of_users(&self, marks: &str) -> Vec<(char, char)> {
-        let is_for_members = ["renew()", "introduce", "refresh_keys", "as_the_admin"]
+        let is_for_members = ["renew (", "introduce", "refresh_keys", "as_the_admin"]
             .iter()
             .any(|part| self.label.contains(part));
         let with_mark = |user: char| {
             let member = user.to_ascii_lowercase();
             let mark = marks.chars().nth(HOLDERS.find(member).unwrap()).unwrap();
-            let is_renewal = self.label == "renew_token()" && user != 'X';
+            let is_renewal = self.label.starts_with("renew_token") && user != 'X';
             match mark {
                 _ if is_for_members => (user, '-'),
                 _ if is_renewal || mark == member => (user, user),
