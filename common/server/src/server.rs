@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreshore_model::{Error, Result, Role};
+use foreshore_model::{Error, Result, Role, Transport};
 use foreshore_net::{Accepted, Arrival, FrameWriter, Handshake, Listener, Watchdog, close_with};
 use foreshore_protocol::{Notice, SignIn};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -82,7 +82,8 @@ impl Server {
         let stream_window = listener.limit_stream_window(Pool::stream_window(bytes_in_flight));
         let pool = Pool::beside_windows(bytes_in_flight, stream_window);
         let (listener, tasks) = (Arc::new(listener), Tasks::default());
-        let slots = Slots::within(connection_bytes, Instant::now());
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let slots = Slots::within(connection_bytes, files, Instant::now());
         let most_large = FEWEST_LARGE.max(slots.counts().limit / SLOTS_FOR_EACH_LARGE);
         let edge_notices = service.node.notices().map(|mut all| {
             let (publish, for_edges) = watch::channel(without_leader(&all.borrow_and_update()));
@@ -101,8 +102,8 @@ impl Server {
             urls,
             tasks: tasks.clone(),
         });
-        let (handshakes, limit) = (acceptor.handshake_queue(), slots.counts().limit);
-        let websockets = WebSockets::new(listener.clone(), handshakes, limit, tasks.clone());
+        let (handshakes, most) = (acceptor.handshake_queue(), slots.most_websockets());
+        let websockets = WebSockets::new(listener.clone(), handshakes, most, tasks.clone());
         let cluster = listener.profile().cluster().into();
         let service_handle = Arc::new(PooledService { service, pool, slots, websockets, cluster });
         tasks.spawn(acceptor.clone().close_revoked());
@@ -242,6 +243,7 @@ impl<N: Node> Acceptor<N> {
 
     /// None for a peer that only came to enrol.
     async fn greet(&self, arrival: Arrival) -> Result<Option<Welcomed>> {
+        let over = if arrival.is_over_udp() { Transport::Udp } else { Transport::WebSocket };
         let (node, mut handshake) = (&self.service.node, arrival.handshake().await?);
         let refusal = match (handshake.hello.enrol.take(), handshake.peer.clone()) {
             _ if self.tasks.draining.is_cancelled() => stopping(),
@@ -255,14 +257,14 @@ impl<N: Node> Acceptor<N> {
             (None, Some(_)) if handshake.hello.user.is_some() => {
                 Error::invalid("a connection has a certificate or a user's token, and not both")
             }
-            (None, Some(peer)) => match self.admit(Identity::of(peer, node.member())).await {
+            (None, Some(peer)) => match self.admit(Identity::of(peer, node.member()), over).await {
                 Ok((identity, slot)) => {
                     return self.welcome(handshake, identity, slot).await.map(Some);
                 }
                 Err(error) => error,
             },
             (None, None) => match handshake.hello.user.take() {
-                Some(user) => match Box::pin(self.admit_user(user, &mut handshake)).await {
+                Some(user) => match Box::pin(self.admit_user(user, over, &mut handshake)).await {
                     Ok((identity, slot)) => {
                         return self.welcome(handshake, identity, slot).await.map(Some);
                     }
@@ -277,20 +279,22 @@ impl<N: Node> Acceptor<N> {
         Err(refusal)
     }
 
-    async fn admit(&self, identity: Identity) -> Result<(Identity, Slot)> {
+    async fn admit(&self, identity: Identity, over: Transport) -> Result<(Identity, Slot)> {
         let identity = self.service.identify(identity).await?;
         let name = identity.name(self.service.node.member());
-        let slot = self.slots.take(name, role_of(&identity), Instant::now())?;
+        let slot = self.slots.take(name, role_of(&identity), over, Instant::now())?;
         Ok((identity, slot))
     }
 
     async fn admit_user(
         &self,
         user: SignIn,
+        over: Transport,
         handshake: &mut Handshake,
     ) -> Result<(Identity, Slot)> {
         let (identity, signed_in) = self.service.sign_in(user).await?;
-        let slot = self.slots.take(&signed_in.member.name, role_of(&identity), Instant::now())?;
+        let name = &signed_in.member.name;
+        let slot = self.slots.take(name, role_of(&identity), over, Instant::now())?;
         handshake.user = Some(signed_in.into());
         Ok((identity, slot))
     }

@@ -3,29 +3,28 @@
 //! Anyone who can reach the HTTP port can open one, and shows who it is only in the QUIC handshake
 //! inside. So few may be open whose peers have not been welcomed, and those only for seconds. Their
 //! handshakes have a queue of their own, and so cannot keep out peers that come over UDP.
+//!
+//! Who may stay is for `slots` to decide. So a full node still takes a few more WebSockets, to let an
+//! administrator in, and to tell anyone else when to come back.
 
 use std::sync::Arc;
 
 use foreshore_model::{Error, Result};
 use foreshore_net::{Listener, Upgraded};
-use rustix::process::{Resource, getrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::connection::Tasks;
 use crate::handshakes::HandshakeQueue;
 use crate::node::stopping;
+use crate::slots::RESERVE;
 
-/// A WebSocket's buffers can take a few times what its connection does.
-const SLOTS_FOR_EACH: usize = 4;
-/// The store and the HTTP port need files too.
-const FILES_FOR_EACH: u64 = 4;
 const MOST_UNWELCOMED: usize = 256;
 
 /// Takes the connections that the HTTP port has upgraded.
 pub struct WebSockets {
     listener: Arc<Listener>,
     handshakes: Arc<HandshakeQueue>,
-    limit: usize,
+    /// Also counts those that are closing, which have given their slots back.
     open: Arc<Semaphore>,
     unwelcomed: Arc<Semaphore>,
     tasks: Tasks,
@@ -38,21 +37,18 @@ pub struct WebSocketPermit {
 }
 
 impl WebSockets {
-    /// `slots` is how many connections the node takes in all.
+    /// `most` is how many the node's slots have room for.
     pub(crate) fn new(
         listener: Arc<Listener>,
         handshakes: HandshakeQueue,
-        slots: usize,
+        most: usize,
         tasks: Tasks,
     ) -> Self {
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let limit = (files / FILES_FOR_EACH).min((slots / SLOTS_FOR_EACH) as u64) as usize;
         Self {
             listener,
             handshakes: Arc::new(handshakes),
-            limit,
-            open: Arc::new(Semaphore::new(limit)),
-            unwelcomed: Arc::new(Semaphore::new(MOST_UNWELCOMED)),
+            open: Arc::new(Semaphore::new(most + most / 4 + RESERVE)),
+            unwelcomed: Arc::new(Semaphore::new(MOST_UNWELCOMED.min(most / 2))),
             tasks,
         }
     }
@@ -63,10 +59,9 @@ impl WebSockets {
             return Err(stopping());
         }
         let open = self.open.clone().try_acquire_owned().map_err(|_| {
-            Error::unavailable(format!(
-                "the node has all {} WebSockets that its memory budget and open files allow",
-                self.limit
-            ))
+            Error::unavailable(
+                "the node has all the WebSockets that its memory budget and open files allow",
+            )
         })?;
         let unwelcomed = (self.unwelcomed.clone().try_acquire_owned()).map_err(|_| {
             Error::unavailable("the node is busy with other WebSockets' handshakes")

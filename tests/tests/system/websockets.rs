@@ -171,8 +171,25 @@ async fn a_peer_hears_why_its_websocket_has_ended() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn one_member_gets_only_half_of_the_websockets_that_the_budget_allows() {
+    // This budget has room for 256 connections, or 128 WebSockets.
+    let site = Site::start(&["--memory-budget", "64MiB"]).await;
+    let (greedy, other) = (site.profile("greedy").await, site.profile("other").await);
+    let mut held = Vec::new();
+    let refusal = loop {
+        match Client::new(&greedy, vec![site.url()]).connect(WAIT_LIMIT).await {
+            Ok(session) => held.push(session),
+            Err(refusal) => break refusal,
+        }
+    };
+    assert!((60..=64).contains(&held.len()), "{refusal} after {}", held.len());
+    assert!(refusal.retry_after().is_some() && refusal.message().contains("greedy"), "{refusal}");
+    Client::new(&other, vec![site.url()]).connect(WAIT_LIMIT).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn websockets_that_never_greet_are_limited_and_closed_and_keep_out_nobody_else() {
-    // This budget has room for 256 connections, and so for 64 WebSockets.
+    // This budget has room for 128 WebSockets, and so for 64 that have not greeted.
     let site = Site::start(&["--memory-budget", "64MiB"]).await;
     let profile = site.profile("client").await;
     assert_eq!(site.get("/v1/connect", "").0, 400);

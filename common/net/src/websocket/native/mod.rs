@@ -31,6 +31,8 @@ const MAX_HEAD_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
 /// The library clears this much before each read, and keeps it for as long as the WebSocket lasts.
 const READ_BUFFER_BYTES: usize = MAX_MESSAGE;
+/// A node has thousands of them, and most of what it reads is small.
+const NODE_READ_BUFFER_BYTES: usize = 4 << 10;
 
 /// A TCP connection, with any TLS over it.
 pub trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -174,8 +176,9 @@ async fn exchange(stream: &mut Box<dyn ByteStream>, request: &str) -> Result<Res
 type WebSocket = WebSocketStream<Box<dyn ByteStream>>;
 
 async fn messages(stream: Box<dyn ByteStream>, read: Vec<u8>, role: Role) -> Box<dyn Messages> {
+    let buffer = if role == Role::Server { NODE_READ_BUFFER_BYTES } else { READ_BUFFER_BYTES };
     let config = WebSocketConfig::default()
-        .read_buffer_size(READ_BUFFER_BYTES)
+        .read_buffer_size(buffer)
         .write_buffer_size(0)
         // Or a peer that pings and never reads could fill it with pongs.
         .max_write_buffer_size(2 * MAX_MESSAGE)
