@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
-use foreshore_model::{Error, ErrorKind, Result, Role};
+use foreshore_model::{Error, ErrorKind, Result};
 use foreshore_net::{Client, Profile, Ticket};
 use foreshore_storage::folder::belongs_to_user;
 use foreshore_storage::write_atomically;
@@ -63,16 +63,7 @@ pub(crate) async fn enrolled_profile(options: &EdgeOptions) -> Result<Profile> {
 }
 
 async fn enrol(dir: &Path, ticket: &Ticket, options: &EdgeOptions) -> Result<Profile> {
-    let at =
-        async |addresses| Profile::enrol(dir, ticket, addresses, Some(Role::Edge), TIMEOUT).await;
-    match at(&[]).await {
-        // The ticket's address may be unreachable from here while a configured upstream is
-        // reachable.
-        Err(error) if error.is_transient() && !options.upstreams.is_empty() => {
-            at(&options.upstreams).await.or(Err(error))
-        }
-        outcome => outcome,
-    }
+    Profile::enrol_edge(dir, ticket, &options.upstreams, TIMEOUT).await
 }
 
 async fn is_denied(profile: &Profile, ticket: &Ticket, options: &EdgeOptions) -> bool {

@@ -303,7 +303,7 @@ pub(crate) async fn falls_silent(connection: &Connection) {
     }
 }
 
-async fn after<T>(pause: Duration, work: impl Future<Output = T>) -> T {
+pub(crate) async fn after<T>(pause: Duration, work: impl Future<Output = T>) -> T {
     // Even a sleep of zero waits for the timer's next tick.
     if !pause.is_zero() {
         sleep(pause).await;

@@ -2,6 +2,7 @@
 //! only then shows the secret, for which it gets a certificate.
 
 use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use foreshore_model::{Error, Result, Role};
 use foreshore_protocol::{Enrol, Enrolled, Greeting, Hello, PROTOCOL};
 use foreshore_storage::files::{self, FileLock};
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Either, select};
 use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
 
@@ -21,6 +22,11 @@ use crate::dial::{self, Dialler, Sockets};
 use crate::fallbacks::Fallbacks;
 
 const LOCK: &str = "enrol.lock";
+/// How long the ticket's addresses are tried before an edge's upstreams are too.
+const TICKET_HEAD_START: Duration = Duration::from_millis(500);
+
+/// The authority's certificate, and what a core answered.
+type Redeemed = (CertificateDer<'static>, Enrolled);
 
 impl Profile {
     /// Redeems `ticket` into `dir`, at `addresses_override` if there are any, or else at the
@@ -35,7 +41,28 @@ impl Profile {
         role: Option<Role>,
         timeout: Duration,
     ) -> Result<Self> {
-        let dir = dir.as_ref();
+        Self::enrol_at(dir.as_ref(), ticket, addresses_override, &[], role, timeout).await
+    }
+
+    /// As [`Self::enrol`], for an edge. The ticket's addresses may be out of its reach while one of its
+    /// `upstreams` is a core, so it soon tries those too.
+    pub async fn enrol_edge(
+        dir: &Path,
+        ticket: &Ticket,
+        upstreams: &[String],
+        timeout: Duration,
+    ) -> Result<Self> {
+        Self::enrol_at(dir, ticket, &[], upstreams, Some(Role::Edge), timeout).await
+    }
+
+    async fn enrol_at(
+        dir: &Path,
+        ticket: &Ticket,
+        addresses_override: &[String],
+        upstreams: &[String],
+        role: Option<Role>,
+        timeout: Duration,
+    ) -> Result<Self> {
         let addresses =
             if addresses_override.is_empty() { &ticket.addresses } else { addresses_override };
         dial::check_addresses(addresses)?;
@@ -51,7 +78,8 @@ impl Profile {
         }
 
         let key = certificate::load_or_create_key(&dir.join(profile::KEY))?;
-        let (credentials, record) = certify(key, ticket, addresses, role, None, timeout).await?;
+        let (credentials, record) =
+            certify(key, ticket, addresses, upstreams, role, None, timeout).await?;
         Self::create(dir, &credentials.authority, &credentials.certificate, &record)
     }
 
@@ -64,8 +92,9 @@ impl Profile {
     ) -> Result<Self> {
         dial::check_addresses(&ticket.addresses)?;
         let key = certificate::new_key()?;
+        let sockets = Some(sockets.clone());
         let (credentials, record) =
-            certify(key, ticket, &ticket.addresses, None, Some(sockets.clone()), timeout).await?;
+            certify(key, ticket, &ticket.addresses, &[], None, sockets, timeout).await?;
         Self::new(None, credentials, record)
     }
 }
@@ -75,6 +104,7 @@ async fn certify(
     key: KeyPair,
     ticket: &Ticket,
     addresses: &[String],
+    upstreams: &[String],
     role: Option<Role>,
     sockets: Option<Sockets>,
     timeout: Duration,
@@ -89,12 +119,8 @@ async fn certify(
         Some(sockets) => dialler.sockets = Some(sockets),
         None => dialler.fallbacks = Arc::new(Fallbacks::given(ticket.urls.clone())),
     }
-    let (authority, enrolled) = foreshore_runtime::time::timeout(
-        timeout,
-        redeem_at_any(addresses, &dialler, ticket, &hello),
-    )
-    .await
-    .map_err(|_| dialler.fallbacks.explain(dial::no_answer(addresses)))??;
+    let (addresses, (authority, enrolled)) =
+        redeem_at_either([addresses, upstreams], &dialler, ticket, &hello, timeout).await?;
 
     if Peer::of(&enrolled.certificate)?.key != certificate::fingerprint_of_key(&key) {
         return Err(Error::internal("the core issued a certificate for another key"));
@@ -146,24 +172,58 @@ fn enrolled_before(
     Profile::load(dir).map(Some)
 }
 
+/// Races two lists of addresses, and also gives the one that led to a core. No failure at `upstreams`
+/// is final, since they may be relays.
+///
 /// Boxed, so that dialling is compiled only here, and not into each crate that enrols.
-fn redeem_at_any<'a>(
-    addresses: &'a [String],
+fn redeem_at_either<'a>(
+    [addresses, upstreams]: [&'a [String]; 2],
     dialler: &'a Dialler,
     ticket: &'a Ticket,
     hello: &'a Hello,
-) -> BoxFuture<'a, Result<(CertificateDer<'static>, Enrolled)>> {
-    let attempts = addresses.iter().map(|address| redeem(address, dialler, ticket, hello));
-    Box::pin(dial::first_of(attempts.collect()))
+    timeout: Duration,
+) -> BoxFuture<'a, Result<(&'a [String], Redeemed)>> {
+    Box::pin(async move {
+        let first = pin!(redeem_at_any(addresses, dialler, ticket, hello, timeout));
+        if upstreams.is_empty() {
+            return first.await;
+        }
+        let second = redeem_at_any(upstreams, dialler, ticket, hello, timeout);
+        let second = pin!(dial::after(TICKET_HEAD_START, second));
+        let both = |own: Error, other: Error| match own.is_transient() {
+            true => own.context(format_args!("{}; and at the ticket's address", other.message())),
+            false => own,
+        };
+        match select(first, second).await {
+            Either::Left((Err(own), second)) if own.is_transient() => {
+                second.await.map_err(|other| both(own, other))
+            }
+            Either::Right((Err(other), first)) => first.await.map_err(|own| both(own, other)),
+            Either::Left((outcome, _)) | Either::Right((outcome, _)) => outcome,
+        }
+    })
 }
 
-/// Gives the authority's certificate, and what the core at `address` answered.
+async fn redeem_at_any<'a>(
+    addresses: &'a [String],
+    dialler: &Dialler,
+    ticket: &Ticket,
+    hello: &Hello,
+    timeout: Duration,
+) -> Result<(&'a [String], Redeemed)> {
+    let attempts = Vec::from_iter(addresses.iter().map(|it| redeem(it, dialler, ticket, hello)));
+    let redeemed = foreshore_runtime::time::timeout(timeout, dial::first_of(attempts)).await;
+    let redeemed =
+        redeemed.map_err(|_| dialler.fallbacks.explain(dial::no_answer(addresses)))??;
+    Ok((addresses, redeemed))
+}
+
 async fn redeem(
     address: &str,
     dialler: &Dialler,
     ticket: &Ticket,
     hello: &Hello,
-) -> Result<(CertificateDer<'static>, Enrolled)> {
+) -> Result<Redeemed> {
     let reached = dialler.reach(address).await?;
     let chain = tls::chain_of(&reached.connection);
     let (Some(node), Some(ca)) = (chain.first(), tls::find_authority(&chain, ticket.authority))

@@ -178,6 +178,34 @@ async fn enrolling_at_a_silent_address_names_udp() {
     assert_fails(outcome, Unavailable, &format!("UDP from {}", address[0]));
 }
 
+#[tokio::test]
+async fn an_edge_enrols_at_an_upstream_without_waiting_out_its_tickets_address() {
+    let cluster = Cluster::new();
+    let (silent, core) =
+        (std::net::UdpSocket::bind(any_port()).unwrap(), cluster.listen(Role::Core));
+    let ticket = Ticket::new(vec![silent.local_addr().unwrap().to_string()], &cluster.authority);
+    let (dir, upstreams) = (cluster.path("shop"), [core.address().to_string()]);
+    let enrolling = Profile::enrol_edge(&dir, &ticket, &upstreams, 100 * LONG);
+    let both = async { tokio::join!(enrolling, admit(&cluster, &core, &ticket)).0 };
+    let profile = tokio::time::timeout(LONG, both).await.unwrap().unwrap();
+    assert_eq!(profile.addresses(), upstreams);
+}
+
+#[tokio::test]
+async fn a_relay_among_the_upstreams_does_not_end_an_enrolment_at_a_slow_core() {
+    let cluster = Cluster::new();
+    let (core, relay) = (cluster.listen(Role::Core), cluster.listen(Role::Edge));
+    let (dir, ticket) = (cluster.path("shop"), ticket_to(&cluster, &core));
+    let upstreams = [relay.address().to_string()];
+    let nodes = async {
+        let secret = relay.accept().await.unwrap().handshake().await;
+        assert!(secret.is_err(), "the secret was sent");
+        admit(&cluster, &core, &ticket).await;
+    };
+    let (profile, ()) = tokio::join!(Profile::enrol_edge(&dir, &ticket, &upstreams, LONG), nodes);
+    assert_eq!(profile.unwrap().addresses(), ticket.addresses);
+}
+
 #[test]
 fn a_certificate_takes_only_the_key_from_its_request() {
     let mut params = CertificateParams::new(["node.foreshore.internal".to_owned()]).unwrap();
