@@ -190,6 +190,20 @@ def test_a_proxy_is_given_its_password_and_resolves_the_name(site, firewall, pro
     assert "no answer over UDP" in refused.stderr and "HTTP 407" in refused.stderr, refused.stderr
 
 
+def test_no_proxy_keeps_a_host_from_the_proxy(site, proxy, monkeypatch):
+    # This is 127.0.0.1, in a form that does not count as loopback, which is always direct.
+    host = "127.1"
+    url = f"ws://{host}:{host_and_port(site.core.url)[1]}"
+    words = ["login", site.ticket("client", "client"), "--node", site.folder / "client"]
+    monkeypatch.setenv("HTTPS_PROXY", f"http://{proxy.address}")
+    monkeypatch.setenv("NO_PROXY", ".internal")
+    assert "HTTP 407" in command(*words, "--address", url).stderr
+
+    monkeypatch.setenv("NO_PROXY", f".internal, {host}")
+    done = command(*words, "--address", url)
+    assert done.returncode == 0, done.stderr
+
+
 def test_an_edge_remembers_its_relays_url_for_a_start_without_udp(site, firewall, proxy):
     relay = site.edge("relay", "--advertise", f"ws://{NAME}")
     proxy.routes[f"{NAME}:80"] = host_and_port(relay.url)
