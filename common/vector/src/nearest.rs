@@ -87,13 +87,15 @@ impl Nearest<'_> {
         passes: &mut impl Predicate,
     ) -> Result<Vec<Scored>> {
         let in_range: usize = self.ranges.iter().map(ExactSizeIterator::len).sum();
+        // With 32 bits, a high effort over a narrow range could overflow.
         let mut beam_width =
-            self.effort.max(wanted) * self.points.count() as usize / in_range.max(1);
+            self.effort.max(wanted).saturating_mul(self.points.count() as usize) / in_range.max(1);
+        let is_cheaper_than_scan = |width: usize| width.saturating_mul(SCANNED_PER_KEPT) < in_range;
         let is_in_range = |point| {
             let range = self.ranges.get(self.ranges.partition_point(|range| range.end <= point));
             range.is_some_and(|range| range.contains(&point))
         };
-        while let Some(graph) = self.graph.filter(|_| beam_width * SCANNED_PER_KEPT < in_range) {
+        while let Some(graph) = self.graph.filter(|_| is_cheaper_than_scan(beam_width)) {
             let (mut best, mut failed) = (Vec::with_capacity(wanted), 0);
             for found in graph.beam_search(beam_width, score)? {
                 if is_in_range(found.point()) && passes(found.point())? {
