@@ -51,6 +51,8 @@ pub struct WriterHandle {
     pub status: watch::Receiver<SyncStatus>,
     newest_entry: watch::Receiver<Option<u64>>,
     outcome: watch::Receiver<Option<Result<()>>>,
+    #[cfg(target_arch = "wasm32")]
+    dir: std::path::PathBuf,
 }
 
 /// The receiving end of the queue. A thread runs it, or the simulation steps it.
@@ -174,6 +176,8 @@ impl WriterHandle {
             status: writer.status.subscribe(),
             newest_entry: writer.newest_entry.subscribe(),
             outcome,
+            #[cfg(target_arch = "wasm32")]
+            dir: options.dir.clone(),
         };
         Ok((handle, WriterLoop { queue, writer, report }))
     }
@@ -217,6 +221,9 @@ impl WriterHandle {
             }
         };
         self.send(&self.write_quota, bytes, task).await?;
+        // A sync succeeds even on a store that the browser has cleared.
+        #[cfg(target_arch = "wasm32")]
+        foreshore_storage::browser::check_not_cleared(&self.dir).await?;
         answered
             .await
             .unwrap_or_else(|_| Err(Error::outcome_unknown("the edge stopped before it answered")))

@@ -4,19 +4,23 @@
 //! a time. From then on [`crate::fs`] works in the folder, and waits for nothing. The handle is given
 //! views of the module's memory, so no byte is copied on its way to or from the browser.
 //!
-//! Chromium lets a handle go on writing to a file that has been deleted with the site's data. So a
-//! task looks for the file at intervals. It also compacts the volume, and reads the site's quota.
+//! Chromium lets a handle go on writing to a file that has been deleted with the site's data, and only
+//! an asynchronous lookup shows that. So each acknowledgement waits for one: see [`check_not_cleared`].
+//! A task makes one at intervals too. It also compacts the volume, and reads the site's quota.
 
 use std::io::{self, ErrorKind};
+use std::iter;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foreshore_model::{Error, Result};
-use js_sys::futures::future_to_promise;
+use futures::StreamExt;
+use futures::channel::{mpsc, oneshot};
+use js_sys::futures::{future_to_promise, spawn_local};
 use js_sys::{Function, Object, Promise};
 use wasm_bindgen::prelude::*;
 
-use crate::fs::mounted::Mounted;
+use crate::fs::mounted::{Mounted, resolve};
 use crate::log::File;
 use crate::volume::Volume;
 
@@ -232,10 +236,12 @@ pub async fn mount(dir: &Path) -> Result<Mount> {
         let handle = once_released(|| file.open()).await?.unchecked_into();
         let device = Arc::new(Device { handle, options: Object::new().unchecked_into() });
         let volume = Volume::open(device.clone()).inspect_err(|_| drop(device.handle.close()))?;
-        let mounted = Mounted::attach(dir, volume);
+        let (lookups, askers) = mpsc::unbounded();
+        let mounted = Mounted::attach(dir, volume, lookups);
+        spawn_local(answer_lookups(mounted.clone(), file, askers));
         let own = mounted.clone();
         let maintenance = future_to_promise(async move {
-            let Err(cause) = maintain(&own, &file).await;
+            let Err(cause) = maintain(&own).await;
             Ok(cause.to_string().into())
         });
         Ok(Mount { mounted, device, maintenance })
@@ -252,8 +258,39 @@ pub async fn remove(dir: &Path) -> Result<()> {
     }
 }
 
+/// Fails if the browser had cleared the folder that holds `path` before this call. A write that passes
+/// can thus be taken to precede any clearing. So the lookup need not follow the sync, and may overlap it.
+pub async fn check_not_cleared(path: &Path) -> Result<()> {
+    if let Ok((mounted, _)) = resolve(path)
+        && mounted.is_cleared().await == Ok(true)
+    {
+        // The write may have been delivered meanwhile.
+        return Err(Error::outcome_unknown(CLEARED));
+    }
+    Ok(())
+}
+
+/// Runs until the volume is detached. All who ask during one lookup share the next.
+async fn answer_lookups(
+    mounted: Arc<Mounted>,
+    file: FileHandle,
+    mut askers: mpsc::UnboundedReceiver<oneshot::Sender<bool>>,
+) {
+    while let Some(first) = askers.next().await {
+        let others = Vec::from_iter(iter::from_fn(|| askers.try_recv().ok()));
+        let found = settled::<JsValue>(file.look_up()).await;
+        let is_cleared = found.is_err_and(|cause| cause.kind() == ErrorKind::NotFound);
+        if is_cleared {
+            mounted.volume.lock().fail(CLEARED);
+        }
+        for asker in iter::once(first).chain(others) {
+            asker.send(is_cleared).ok();
+        }
+    }
+}
+
 /// Runs until the volume takes no more changes.
-async fn maintain(mounted: &Mounted, file: &FileHandle) -> io::Result<std::convert::Infallible> {
+async fn maintain(mounted: &Mounted) -> io::Result<std::convert::Infallible> {
     loop {
         let used = mounted.volume.lock().used_bytes();
         if let Ok(estimate) = settled::<Estimate>(estimate()).await
@@ -262,10 +299,7 @@ async fn maintain(mounted: &Mounted, file: &FileHandle) -> io::Result<std::conve
             *mounted.max_bytes.lock() = Some(used.saturating_add((quota - usage) as u64));
         }
         sleep(MAINTENANCE_INTERVAL_MS).await;
-        let found = settled::<JsValue>(file.look_up()).await;
-        if found.is_err_and(|cause| cause.kind() == ErrorKind::NotFound) {
-            mounted.volume.lock().fail(CLEARED);
-        }
+        mounted.is_cleared().await.ok();
         // A step that fails and leaves the volume usable is tried again in the next round.
         let step = || mounted.volume.lock().compact_some(COMPACTION_STEP_BYTES);
         while step().unwrap_or(false) {

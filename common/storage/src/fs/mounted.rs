@@ -11,11 +11,15 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use futures::channel::{mpsc, oneshot};
 use parking_lot::Mutex;
 
 use crate::volume::{Entry, FileId, Volume};
 
 static MOUNTS: Mutex<Vec<Arc<Mounted>>> = Mutex::new(Vec::new());
+
+/// Asks whether the browser has cleared a volume, by sending the place for the answer.
+type Lookups = mpsc::UnboundedSender<oneshot::Sender<bool>>;
 
 /// A volume, as the folder `root`.
 pub(crate) struct Mounted {
@@ -24,24 +28,33 @@ pub(crate) struct Mounted {
     /// How large the volume may grow, once that is known.
     pub max_bytes: Mutex<Option<u64>>,
     locked: Mutex<BTreeSet<FileId>>,
+    lookups: Lookups,
 }
 
 impl Mounted {
-    pub fn attach(root: &Path, volume: Volume) -> Arc<Self> {
+    pub fn attach(root: &Path, volume: Volume, lookups: Lookups) -> Arc<Self> {
         let (max_bytes, locked) = Default::default();
         let mounted =
-            Arc::new(Self { root: root.into(), volume: volume.into(), max_bytes, locked });
+            Arc::new(Self { root: root.into(), volume: volume.into(), max_bytes, locked, lookups });
         MOUNTS.lock().push(mounted.clone());
         mounted
     }
 
     pub fn detach(self: &Arc<Self>) {
         MOUNTS.lock().retain(|other| !Arc::ptr_eq(other, self));
+        self.lookups.close_channel();
+    }
+
+    /// The answer is cancelled if the volume has been detached.
+    pub fn is_cleared(&self) -> oneshot::Receiver<bool> {
+        let (answer, answered) = oneshot::channel();
+        self.lookups.unbounded_send(answer).ok();
+        answered
     }
 }
 
 /// The innermost volume that holds `path`, and its name there.
-fn resolve(path: &Path) -> io::Result<(Arc<Mounted>, String)> {
+pub(crate) fn resolve(path: &Path) -> io::Result<(Arc<Mounted>, String)> {
     let mounts = MOUNTS.lock();
     let holders = mounts.iter().filter_map(|it| Some((it, path.strip_prefix(&it.root).ok()?)));
     let (mounted, rest) =
