@@ -344,6 +344,11 @@ impl Edge {
         run_on(&self.threads.handle, sleeping.map(Ok)).await.ok();
     }
 
+    /// Whether it has been shut down, or has failed.
+    pub fn has_stopped(&self) -> bool {
+        self.service.node.writer.stopped().now_or_never().is_some()
+    }
+
     /// Resolves, with the cause, if the edge's disk fails and it must be shut down.
     pub async fn failed(&self) -> Error {
         match self.service.node.writer.stopped().await {

@@ -312,9 +312,12 @@ async fn maintain(mounted: &Mounted) -> io::Result<std::convert::Infallible> {
 impl Mount {
     /// Resolves if the folder takes no more changes: the browser has cleared it, or its disk has
     /// failed. The edge must then be closed, and the folder mounted again.
-    pub async fn failed(&self) -> Error {
-        let cause = self.maintenance.clone().await.ok().and_then(|cause| cause.as_string());
-        Error::unavailable(cause.unwrap_or_default())
+    pub fn failed(&self) -> impl Future<Output = Error> + use<> {
+        let maintenance = self.maintenance.clone();
+        async move {
+            let cause = maintenance.await.ok().and_then(|cause| cause.as_string());
+            Error::unavailable(cause.unwrap_or_default())
+        }
     }
 }
 

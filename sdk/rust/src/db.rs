@@ -164,6 +164,13 @@ impl Db {
         self.shared.edge.get().map(Edge::view)
     }
 
+    /// The embedded edge, for a host that watches over it.
+    #[doc(hidden)]
+    #[cfg(feature = "edge")]
+    pub fn edge(&self) -> Option<&Edge> {
+        self.shared.edge.get()
+    }
+
     /// Reads one item. Most records have only the item with the empty key, `""`.
     pub async fn get(&self, ns: &str, id: &str, key: impl AsRef<[u8]>) -> Result<Option<Item>> {
         let get = GetRef { ns, id, key: key.as_ref() };
@@ -454,7 +461,9 @@ impl Db {
         }
     }
 
-    pub(crate) fn saw(&self, position: Option<Position>) {
+    /// Has later reads show nothing older than `position`.
+    #[doc(hidden)]
+    pub fn saw(&self, position: Option<Position>) {
         let mut seen = self.shared.seen.lock();
         *seen = position.into_iter().chain(*seen).max_by_key(|at| at.seq);
     }

@@ -1,0 +1,13 @@
+//! Runs wasm-bindgen on the browser's module: `foreshore-bindgen MODULE.wasm FOLDER`.
+
+use std::error::Error;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let [module, folder] = arguments.as_slice() else {
+        return Err("usage: foreshore-bindgen MODULE.wasm FOLDER".into());
+    };
+    let mut bindgen = wasm_bindgen_cli_support::Bindgen::new();
+    bindgen.input_path(module).out_name("foreshore").web(true)?.typescript(false);
+    Ok(bindgen.omit_default_module_path(false).generate(folder)?)
+}
