@@ -21,8 +21,9 @@ export interface Request {
 export interface Backend {
   /**
    * Starts requests in the order of the calls, and copies each before it returns. The reply's bytes
-   * must never change. A failed request has a reply too. If the signal aborts, the request is
-   * cancelled and the promise rejects with its reason.
+   * must never change. A failed request has a reply too, unless it could not reach the Rust code, and
+   * then the promise rejects. If the signal aborts, the request is cancelled and the promise rejects
+   * with its reason.
    */
   request(request: Request, signal?: AbortSignal): Uint8Array | Promise<Uint8Array>;
 

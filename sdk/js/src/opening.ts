@@ -84,7 +84,8 @@ export async function openOn<N>(backend: Backend, opening: Opening): Promise<Db<
   }
 }
 
-async function serveTokens(backend: Backend, token: Token): Promise<void> {
+/** Answers the Rust code's requests for a token, until it has no more. */
+export async function serveTokens(backend: Pick<Backend, "request">, token: Token): Promise<void> {
   for (let count = 0; ; count++) {
     const number = String(count);
     const asked = await backend.request({ method: "token_request", args: [number], background: true });
