@@ -93,6 +93,40 @@ lay_out_js() {
         "sdk/js/dist/foreshore.$(node -p 'process.platform + "-" + process.arch').node"
 }
 
+# browser_cargo COMMAND [OPTION]...: runs cargo on the browser's module.
+browser_cargo() {
+    use_wasm_clang
+    CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUSTFLAGS=-Ctarget-feature=+simd128 \
+        cargo "$1" --locked --target wasm32-unknown-unknown --package foreshore-browser "${@:2}"
+}
+
+# lay_out_wasm debug | browser: adds the browser's module to the JavaScript package. The first shares the
+# tests' build scripts and macros. The second is small and fast, and takes long to build.
+lay_out_wasm() {
+    local built=$target/wasm32-unknown-unknown/$1 module=sdk/js/dist/browser/module
+    # The default stack is half of a native thread's.
+    browser_cargo rustc --profile "${1/debug/dev}" -- -Clink-arg=-zstack-size=4194304
+    cargo build --quiet --locked --manifest-path sdk/js/bindgen/Cargo.toml --target-dir "$cache/bindgen"
+    if [ ! "$built/module" -nt "$built/foreshore_browser.wasm" ]; then
+        rm -rf "$built"/module{,.new}
+        "$cache/bindgen/debug/foreshore-bindgen" "$built/foreshore_browser.wasm" "$built/module.new"
+        if [ "$1" = browser ]; then
+            if [ -n "$conda" ]; then conda_env binaryen binaryen; fi
+            PATH=$cache/binaryen/bin:$PATH wasm-opt -Os "$built/module.new/foreshore_bg.wasm" -o "$built/module.new/foreshore_bg.wasm" >&2
+        fi
+        mv "$built"/module{.new,}
+    fi
+    rm -rf "$module" && mkdir -p "${module%/*}" && cp -R "$built/module" "$module"
+}
+
+# What drives a browser, serves it an application, and is measured against it.
+use_browser_tools() {
+    use_interpreters
+    npm_env browser tests/browser
+    [ -d tests/browser/node_modules ] && [ ! -L tests/browser/node_modules ] ||
+        ln -sfn "$cache/browser/node_modules" tests/browser/node_modules
+}
+
 # Always the whole workspace: another selection would unify features anew and rebuild wasmtime.
 cargo_build() { cargo build --workspace --locked "$@"; }
 
@@ -162,6 +196,14 @@ test_js() {
     PATH=$target/debug:$PATH node --test --test-timeout=600000 ${1:+--test-name-pattern="$1"} sdk/js/test/*.test.js
 }
 
+# test_browser [FILTER]
+test_browser() {
+    lay_out_js debug
+    lay_out_wasm debug
+    use_browser_tools
+    PATH=$target/debug:$PATH node --test --test-timeout=600000 ${1:+--test-name-pattern="$1"} tests/browser/*.test.js
+}
+
 # The clients of etcd and PostgreSQL need Go 1.23. Fails where that is not to be had.
 use_recent_go() {
     go env GOVERSION 2>/dev/null | awk -F '[^0-9]+' '{ recent = $3 >= 23 } END { exit !recent }' && return
@@ -229,6 +271,7 @@ dist_npm() {
     cargo rustc --locked --profile dist --package foreshore-node -- -C strip=symbols
     rm -rf sdk/js/dist
     lay_out_js dist
+    lay_out_wasm browser
     cp LICENSE sdk/js
     package=$(cd sdk/js && npm pack --silent --ignore-scripts --dry-run=false --json=false --pack-destination "$target/dist")
     echo "$target/dist/$package"
@@ -247,8 +290,9 @@ guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/gu
 
 command=${1:-}
 case $command in
-build | test | pytest | jstest | demo | bench | dist | installs | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
-*) fail "usage: ./x build | test [FILTER] | pytest [FILTER] | jstest [FILTER] | demo | bench [--help] | lint | env COMMAND...
+build | test | pytest | jstest | browsertest | demo | bench | dist | installs | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
+*) fail "usage: ./x build | test [FILTER] | pytest [FILTER] | jstest [FILTER] | browsertest [FILTER]
+       ./x demo | bench [--help] | lint | env COMMAND...
        ./x dist [archive | npm] | installs [WAY]... | fixtures NAME
        ./x simulate [--help] | plant [BUG]... | ordeal [--help] | fuzz SECONDS [TARGET]..." ;;
 esac
@@ -272,12 +316,19 @@ test)
     guests test --workspace --locked --release -- "$@"
     test_python "$@"
     test_js "$@"
+    test_browser "$@"
     [ -n "${FORESHORE_CHECKER:-}" ] || skip "the check of serial histories needs Go"
     ;;
 pytest) build_debug examples/till/plugin && test_python "$@" ;;
 jstest)
     build_debug
     test_js "$@"
+    ;;
+browsertest)
+    build_debug plugins/guests/probe
+    use_interpreters
+    examples/build-components "$cache/tools" "$target/plugins"
+    test_browser "$@"
     ;;
 dist)
     case ${1:-} in
@@ -287,7 +338,10 @@ dist)
     *) fail "usage: ./x dist [archive | npm]" ;;
     esac
     ;;
-installs) use_interpreters && exec packaging/try-installs "$target" "$@" ;;
+installs)
+    use_browser_tools
+    exec packaging/try-installs "$target" "$@"
+    ;;
 bench)
     build_release --bin bench
     build_plugins release plugins/guests/probe
@@ -297,6 +351,7 @@ bench)
     case $names in "" | *search* | *python*) use_search_peers ;; esac
     case $names in "" | *python*) cargo_build --release --lib && lay_out_python release ;; esac
     case $names in "" | *node*) cargo_build --release --lib; lay_out_js release; use_node_peers ;; esac
+    case $names in "" | *browser*) use_js_tools; "$js_tools/tsc" --project sdk/js; lay_out_wasm browser; use_browser_tools ;; esac
     exec "$target/release/bench" "$@"
     ;;
 simulate) build_release --bin simulate && exec "$target/release/simulate" "$@" ;;
@@ -312,11 +367,10 @@ lint)
     guests fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
     cargo fmt --manifest-path tests/bench/embedder/Cargo.toml --check
+    cargo fmt --manifest-path sdk/js/bindgen/Cargo.toml --check
     cargo clippy --workspace --locked --all-targets -- -D warnings
     # What a browser will run must not come to need an operating system.
-    use_wasm_clang
-    CLIPPY_CONF_DIR=$PWD/common/runtime/browser-lints cargo clippy --locked --target wasm32-unknown-unknown \
-        -p foreshore --no-default-features --features edge,plugins,text -- -D warnings
+    CLIPPY_CONF_DIR=$PWD/common/runtime/browser-lints browser_cargo clippy -- -D warnings
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi

@@ -3,6 +3,7 @@
 mod append;
 mod backup;
 mod binary_size;
+mod browser_edge;
 mod catch_up;
 mod copy;
 mod copy_memory;
@@ -81,7 +82,7 @@ macro_rules! benchmarks {
     };
 }
 
-pub const GROUPS: [(&str, &[Benchmark]); 8] = [
+pub const GROUPS: [(&str, &[Benchmark]); 9] = [
     ("peers", PEERS),
     ("growth", GROWTH),
     ("fleet", FLEET),
@@ -90,6 +91,7 @@ pub const GROUPS: [(&str, &[Benchmark]); 8] = [
     ("search", SEARCH),
     ("python", PYTHON),
     ("node", NODE),
+    ("browser", BROWSER),
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Benchmark> {
@@ -167,6 +169,10 @@ const SEARCH: &[Benchmark] = benchmarks! {
 
 const NODE: &[Benchmark] = benchmarks! {
     node_get: "warm random reads of an embedded edge from Node.js, on one thread",
+};
+
+const BROWSER: &[Benchmark] = benchmarks! {
+    browser_edge: "an edge in Chromium: its download, first copy, gets, top 20 and reopening",
 };
 
 const PYTHON: &[Benchmark] = benchmarks! {
