@@ -204,6 +204,14 @@ withBrowser("an edge in a browser", { prepare }, (world) => {
     assert.equal(await page.evaluate(async () => (await db.scan("products").toArray()).length), PRODUCTS.length);
   });
 
+  test("a write just after the store is cleared is not acknowledged", inChromium, async () => {
+    const page = await world.tab();
+    world.goOffline();
+    const origin = new URL(world.site.url).origin;
+    await devtools(page, "Storage.clearDataForOrigin", { origin, storageTypes: "file_systems" });
+    assert.match(await page.evaluate(() => failure(db.put("notes", own("lost"), 1))), /cleared/);
+  });
+
   test("a full store refuses writes, and keeps each one that it took", inChromium, async () => {
     const page = await world.tab();
     world.goOffline();
