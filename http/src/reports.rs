@@ -81,7 +81,8 @@ pub(crate) async fn cores(mut http: ApiRequest, (): ()) -> HttpResult {
 pub(crate) async fn cluster_url(mut http: ApiRequest, (): ()) -> HttpResult {
     let addresses =
         http.send(requests::Cores).await?.into_iter().map(|core| core.address).collect();
-    let url = ClusterUrl::new(addresses, http.connection.port.service.cluster())?;
+    let service = &http.connection.port.service;
+    let url = ClusterUrl::new(addresses, service.core_urls(), service.cluster())?;
     http.reply(json!({"url": url.to_string()})).await
 }
 

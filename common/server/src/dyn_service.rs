@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use foreshore_model::cluster::NodeUrls;
 use foreshore_model::user::Jwt;
 use foreshore_model::{Query, Result, Timestamp, Watch};
 use foreshore_net::Peer;
@@ -22,6 +23,9 @@ pub trait DynService: Send + Sync {
 
     /// The fingerprint of the cluster's authority, in hex.
     fn cluster(&self) -> &str;
+
+    /// Where the cores take WebSockets. Only a core knows.
+    fn core_urls(&self) -> NodeUrls;
 
     fn pool(&self) -> &Pool;
 
@@ -83,6 +87,10 @@ impl<N: Node> DynService for PooledService<N> {
 
     fn cluster(&self) -> &str {
         &self.cluster
+    }
+
+    fn core_urls(&self) -> NodeUrls {
+        self.service.node.notices().map(|notices| notices.borrow().urls.clone()).unwrap_or_default()
     }
 
     fn pool(&self) -> &Pool {

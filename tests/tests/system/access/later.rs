@@ -84,7 +84,7 @@ impl Cell<'_> {
     /// No item fits this schema, so the reply names those of the namespace.
     pub async fn check_schema(&self) -> Attempt {
         let schema = Some("false".parse().unwrap());
-        says(Request::CheckSchema { ns: "stock".into(), schema, resume: None }, "violations")
+        says(Request::CheckSchema { ns: "notes".into(), schema, resume: None }, "violations")
     }
 
     pub async fn dead_letters(&self) -> Attempt {

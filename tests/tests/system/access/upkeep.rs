@@ -132,6 +132,7 @@ impl Cell<'_> {
         let pulse = Heartbeat {
             id,
             address,
+            urls: Vec::new(),
             time,
             position,
             version,
