@@ -80,8 +80,7 @@ lay_out_python() {
 # The JavaScript package's compiler and linter.
 use_js_tools() {
     use_interpreters
-    npm_env js sdk/js
-    [ -d sdk/js/node_modules ] && [ ! -L sdk/js/node_modules ] || ln -sfn "$cache/js/node_modules" sdk/js/node_modules
+    npm_link js sdk/js
     js_tools=$cache/js/node_modules/.bin
 }
 
@@ -122,9 +121,14 @@ lay_out_wasm() {
 # What drives a browser, serves it an application, and is measured against it.
 use_browser_tools() {
     use_interpreters
-    npm_env browser tests/browser
-    [ -d tests/browser/node_modules ] && [ ! -L tests/browser/node_modules ] ||
-        ln -sfn "$cache/browser/node_modules" tests/browser/node_modules
+    npm_link browser tests/browser
+}
+
+# The packages of the shop example and of its identity provider. `foreshore` is this checkout's.
+use_shop_packages() {
+    npm_link identity-provider examples/identity-provider
+    npm_link shop examples/shop
+    ln -sfn "$PWD/sdk/js" examples/shop/node_modules/foreshore
 }
 
 # Always the whole workspace: another selection would unify features anew and rebuild wasmtime.
@@ -165,10 +169,17 @@ python_env() {
 # npm_env NAME FOLDER: installs the packages that FOLDER pins, unless they are there already.
 npm_env() {
     local dir=$cache/$1
-    cmp -s "$2/package-lock.json" "$dir/installed" && return
+    # An `npm ci` in FOLDER empties what `npm_link` has linked there.
+    cmp -s "$2/package-lock.json" "$dir/installed" && [ -e "$dir/node_modules/.package-lock.json" ] && return
     rm -rf "$dir" && mkdir -p "$dir" && cp "$2"/{package.json,package-lock.json,.npmrc} "$dir"
     (cd "$dir" && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error) >&2
     cp "$2/package-lock.json" "$dir/installed"
+}
+
+# npm_link NAME FOLDER: as npm_env, and links the packages into FOLDER unless it has its own.
+npm_link() {
+    npm_env "$@"
+    [ -d "$2/node_modules" ] && [ ! -L "$2/node_modules" ] || ln -sfn "$cache/$1/node_modules" "$2/node_modules"
 }
 
 use_python_tools() {
@@ -201,6 +212,7 @@ test_browser() {
     lay_out_js debug
     lay_out_wasm debug
     use_browser_tools
+    use_shop_packages
     PATH=$target/debug:$PATH node --test --test-timeout=600000 ${1:+--test-name-pattern="$1"} tests/browser/*.test.js
 }
 
@@ -290,9 +302,9 @@ guests() { CARGO_TARGET_DIR=$target/guests cargo "$1" --manifest-path plugins/gu
 
 command=${1:-}
 case $command in
-build | test | pytest | jstest | browsertest | demo | bench | dist | installs | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
+build | test | pytest | jstest | browsertest | demo | shop | bench | dist | installs | simulate | plant | ordeal | fuzz | lint | fixtures | env) shift ;;
 *) fail "usage: ./x build | test [FILTER] | pytest [FILTER] | jstest [FILTER] | browsertest [FILTER]
-       ./x demo | bench [--help] | lint | env COMMAND...
+       ./x demo | shop | bench [--help] | lint | env COMMAND...
        ./x dist [archive | npm] | installs [WAY]... | fixtures NAME
        ./x simulate [--help] | plant [BUG]... | ordeal [--help] | fuzz SECONDS [TARGET]..." ;;
 esac
@@ -303,8 +315,17 @@ export FORESHORE_PLUGINS=$target/plugins PYO3_NO_PYTHON=1
 case $command in
 build) build_release ;;
 demo) build_release --bin demo && exec "$target/release/demo" ;;
+shop)
+    cargo_build --release --bin foreshore
+    build_plugins release examples/shop/plugin
+    use_js_tools
+    "$js_tools/tsc" --project sdk/js
+    lay_out_wasm browser
+    use_shop_packages
+    PATH=$target/release:$PATH exec node examples/shop/start.js
+    ;;
 test)
-    build_debug plugins/guests/probe{,-policy,-metric} examples/till/plugin
+    build_debug plugins/guests/probe{,-policy,-metric} examples/{shop,till}/plugin
     use_interpreters
     examples/build-components "$cache/tools" "$target/plugins"
     if [ -n "$conda" ]; then
@@ -325,7 +346,7 @@ jstest)
     test_js "$@"
     ;;
 browsertest)
-    build_debug plugins/guests/probe
+    build_debug plugins/guests/probe examples/shop/plugin
     use_interpreters
     examples/build-components "$cache/tools" "$target/plugins"
     test_browser "$@"
@@ -392,6 +413,8 @@ lint)
     use_js_tools
     "$js_tools/tsc" --project sdk/js
     "$js_tools/tsc" --project sdk/js/test/types
+    use_shop_packages
+    "$js_tools/tsc" --project examples/shop
     "$js_tools/eslint" --config sdk/js/eslint.config.js --max-warnings 0 .
     ;;
 fixtures) build_debug && exec "$target/debug/fixtures" "tests/fixtures/${1:?name the release}.tar.gz" ;;
