@@ -61,9 +61,11 @@ pub(crate) fn check_addresses(addresses: &[String]) -> Result<()> {
             })
     };
     addresses.iter().try_for_each(|address| match address {
-        url if is_url(url) => url.parse::<WebSocketUrl>().map(drop),
+        url if is_url(url) && url.starts_with("ws") => url.parse::<WebSocketUrl>().map(drop),
         address if is_valid(address) => Ok(()),
-        _ => Err(Error::invalid(format!("{address:?} is not an address; write it as HOST:PORT"))),
+        _ => Err(Error::invalid(format!(
+            "{address:?} is not an address; write it as HOST:PORT, or as a ws:// or wss:// URL"
+        ))),
     })
 }
 
