@@ -190,25 +190,27 @@ withBrowser("an edge in a browser", { prepare }, (world) => {
     assert.equal(price, 3);
   });
 
-  test("a store that is cleared ends the handle, and opens again as a fresh copy", inChromium, async () => {
-    const page = await world.tab();
-    await page.evaluate(() => collect("lists", db.live("products"), (it) => it.items.length));
-    const origin = new URL(world.site.url).origin;
-    await devtools(page, "Storage.clearDataForOrigin", { origin, storageTypes: "file_systems" });
-    await shows(page, () => globalThis.lists.length, 2);
-    const [before, ending] = await page.evaluate(() => globalThis.lists);
-    assert.equal(before, PRODUCTS.length);
-    assert.match(ending, /^DeniedError: .*cleared/);
-    assert.match(await page.evaluate(() => failure(db.get("products", "tea"))), /cleared/);
-    await page.evaluate(() => openEdge());
-    assert.equal(await page.evaluate(async () => (await db.scan("products").toArray()).length), PRODUCTS.length);
-  });
+  for (const [what, storageTypes] of [["a site's files", "file_systems"], ["all of a site's data", "all"]]) {
+    test(`clearing ${what} ends the handle, and the store opens again as a fresh copy`, inChromium, async () => {
+      const page = await world.tab();
+      await page.evaluate(() => collect("lists", db.live("products"), (it) => it.items.length));
+      const origin = new URL(world.site.url).origin;
+      await devtools(page, "Storage.clearDataForOrigin", { origin, storageTypes });
+      await shows(page, () => globalThis.lists.length, 2);
+      const [before, ending] = await page.evaluate(() => globalThis.lists);
+      assert.equal(before, PRODUCTS.length);
+      assert.match(ending, /^DeniedError: .*cleared/);
+      assert.match(await page.evaluate(() => failure(db.get("products", "tea"))), /cleared/);
+      await page.evaluate(() => openEdge());
+      assert.equal(await page.evaluate(async () => (await db.scan("products").toArray()).length), PRODUCTS.length);
+    });
+  }
 
   test("a write just after the store is cleared is not acknowledged", inChromium, async () => {
     const page = await world.tab();
     world.goOffline();
     const origin = new URL(world.site.url).origin;
-    await devtools(page, "Storage.clearDataForOrigin", { origin, storageTypes: "file_systems" });
+    await devtools(page, "Storage.clearDataForOrigin", { origin, storageTypes: "all" });
     assert.match(await page.evaluate(() => failure(db.put("notes", own("lost"), 1))), /cleared/);
   });
 

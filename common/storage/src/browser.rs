@@ -68,6 +68,7 @@ extern "C" {
     #[wasm_bindgen(catch, method, js_name = removeEntry)]
     fn remove_entry(this: &DirectoryHandle, name: &str) -> Result<Promise, JsValue>;
 
+    #[derive(Clone)]
     type FileHandle;
     #[wasm_bindgen(catch, method, js_name = createSyncAccessHandle)]
     fn open(this: &FileHandle) -> Result<Promise, JsValue>;
@@ -220,9 +221,11 @@ async fn once_released(attempt: impl Fn() -> Result<Promise, JsValue>) -> io::Re
     settled(attempt()).await
 }
 
-/// A folder that this worker has open. Drop it once the edge in it has closed.
+/// A folder that this worker has open, until it is closed or the worker ends.
 pub struct Mount {
+    dir: PathBuf,
     mounted: Arc<Mounted>,
+    file: FileHandle,
     device: Arc<Device>,
     /// Resolves with the reason why the volume takes no more changes.
     maintenance: Promise,
@@ -238,13 +241,13 @@ pub async fn mount(dir: &Path) -> Result<Mount> {
         let volume = Volume::open(device.clone()).inspect_err(|_| drop(device.handle.close()))?;
         let (lookups, askers) = mpsc::unbounded();
         let mounted = Mounted::attach(dir, volume, lookups);
-        spawn_local(answer_lookups(mounted.clone(), file, askers));
+        spawn_local(answer_lookups(mounted.clone(), file.clone(), askers));
         let own = mounted.clone();
         let maintenance = future_to_promise(async move {
             let Err(cause) = maintain(&own).await;
             Ok(cause.to_string().into())
         });
-        Ok(Mount { mounted, device, maintenance })
+        Ok(Mount { dir: dir.to_owned(), mounted, file, device, maintenance })
     };
     open.await.map_err(|cause| failed("open", dir, &cause))
 }
@@ -270,6 +273,11 @@ pub async fn check_not_cleared(path: &Path) -> Result<()> {
     Ok(())
 }
 
+async fn is_gone(file: &FileHandle) -> bool {
+    let found = settled::<JsValue>(file.look_up()).await;
+    found.is_err_and(|cause| cause.kind() == ErrorKind::NotFound)
+}
+
 /// Runs until the volume is detached. All who ask during one lookup share the next.
 async fn answer_lookups(
     mounted: Arc<Mounted>,
@@ -278,8 +286,7 @@ async fn answer_lookups(
 ) {
     while let Some(first) = askers.next().await {
         let others = Vec::from_iter(iter::from_fn(|| askers.try_recv().ok()));
-        let found = settled::<JsValue>(file.look_up()).await;
-        let is_cleared = found.is_err_and(|cause| cause.kind() == ErrorKind::NotFound);
+        let is_cleared = is_gone(&file).await;
         if is_cleared {
             mounted.volume.lock().fail(CLEARED);
         }
@@ -319,15 +326,24 @@ impl Mount {
             Error::unavailable(cause.unwrap_or_default())
         }
     }
-}
 
-impl Drop for Mount {
-    fn drop(&mut self) {
+    /// Lets go of the folder, once the edge in it has closed.
+    pub async fn close(self) {
         self.mounted.detach();
-        let mut volume = self.mounted.volume.lock();
         // All that has been acknowledged is durable already.
-        volume.compact().ok();
-        volume.fail("the edge's folder has been closed");
+        self.mounted.volume.lock().compact().ok();
+        self.mounted.volume.lock().fail("the edge's folder has been closed");
+        // Chromium blocks for good in closing the handle of a file that is gone, and keeps the name
+        // locked. An empty file in its place prevents both. If all of the site's data went, the old
+        // handle does not see that file, and has no lock on it either, so it is left open.
+        if is_gone(&self.file).await {
+            if let Ok((folder, name)) = locate(&self.dir).await {
+                settled::<JsValue>(folder.file(&name, &creating())).await.ok();
+            }
+            if is_gone(&self.file).await {
+                return;
+            }
+        }
         self.device.handle.close().ok();
     }
 }

@@ -63,7 +63,7 @@ impl Store {
     /// A store that is nobody's is removed, with whatever a wipe left in its free space.
     pub async fn close(self) -> Result<()> {
         let is_used = folder::belongs_to_user(&self.dir);
-        drop(self.mount);
+        self.mount.close().await;
         if is_used { Ok(()) } else { browser::remove(&self.dir).await }
     }
 }
