@@ -22,6 +22,9 @@ import { askInTurn } from "./token-sources.js";
 /** How often the edge's clock is compared with the one that tabs were given, and how far it may be off. */
 const CLOCK_MS = 1000;
 
+/** How long a busy tab may take to hear that its user has signed out. */
+const DISMISSAL_MS = 1000;
+
 const SIGN_OUT = "sign_out";
 
 type Reply = ReturnType<Connection["start"]>;
@@ -31,6 +34,8 @@ interface Guest {
   readonly port: Port<FromWorker>;
   readonly seen: string | undefined;
   connection?: Connection | undefined;
+  /** Resolves when a tab other than the owner has ended its link. */
+  gone?: Promise<void>;
   readonly tokenRequests: Map<number, PromiseWithResolvers<string>>;
 }
 
@@ -130,7 +135,7 @@ export class Host {
     this.#guests.add(guest);
     port.onmessage = ({ data }: MessageEvent<ToWorker>) => this.#handle(guest, data);
     // The lock is granted when the tab has gone, however it went.
-    void navigator.locks.request(link, () => {
+    guest.gone = navigator.locks.request(link, () => {
       port.close();
       this.#guests.delete(guest);
       guest.connection?.free();
@@ -227,7 +232,16 @@ export class Host {
     this.#lobby?.close();
     await this.#database?.close();
     whenClosed?.();
+    if (farewell.kind === "ended") await this.#dismissOthers(farewell);
     this.#end(farewell);
+  }
+
+  /** The store's lock can overtake a message, and a tab that got it first would start the edge again. */
+  async #dismissOthers(farewell: Farewell): Promise<void> {
+    const others = [...this.#guests].filter((guest) => guest !== this.#owner);
+    for (const guest of others) this.#tell(guest, farewell);
+    const tooLate = new Promise((resolve) => setTimeout(resolve, DISMISSAL_MS));
+    await Promise.race([Promise.all(others.map((guest) => guest.gone!)), tooLate]);
   }
 
   /** The owner is told last, since it then terminates the worker. */
