@@ -183,7 +183,7 @@ withBrowser("plugins in a browser", { prepare }, (world) => {
 
   test("a validator refuses a write offline", async () => {
     core.link.cut();
-    const refusal = await page.evaluate(() => window.db.put("tasks", "done", {}).catch((error) => error.message));
+    const refusal = await page.evaluate(() => failure(db.put("tasks", "done", {}, { queue: true })));
     assert.match(refusal, /may not change/);
     assert.equal(await queued(), 0);
   });
