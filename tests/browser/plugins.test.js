@@ -26,7 +26,8 @@ let folder, core, page;
 
 async function prepare(started, where) {
   [core, folder] = [started, where];
-  for (const ns of ["products", "tasks", "cities", "scratch"]) await core.run("ns", "create", ns);
+  for (const ns of ["products", "cities", "scratch"]) await core.run("ns", "create", ns);
+  await core.run("ns", "create", "tasks", "--mode", "timestamp");
   for (const name of ["probe", "counter", "haversine"]) await deploy(name, built(name));
   await deploy("latin", counterInAnotherEncoding());
   await core.load("products", [
@@ -183,7 +184,7 @@ withBrowser("plugins in a browser", { prepare }, (world) => {
 
   test("a validator refuses a write offline", async () => {
     core.link.cut();
-    const refusal = await page.evaluate(() => failure(db.put("tasks", "done", {}, { queue: true })));
+    const refusal = await page.evaluate(() => failure(db.put("tasks", "done", {})));
     assert.match(refusal, /may not change/);
     assert.equal(await queued(), 0);
   });
