@@ -16,8 +16,7 @@ const UNKNOWN = 1;
 export interface Source<T> {
   /** The request that opens it under this number, or opens it again where it had got to. */
   open(number: string): Request;
-  /** Undefined for a step that has nothing for the application. */
-  read(reply: Reader): T | undefined;
+  read(reply: Reader): T;
 }
 
 /** Await it to have the subscription in place, or loop over it directly. */
@@ -91,7 +90,7 @@ export class Subscription<T> implements AsyncIterableIterator<T>, AsyncDisposabl
   }
 
   async #step(): Promise<IteratorResult<T, undefined>> {
-    while (this.#received === undefined && !this.#isClosed) {
+    if (this.#received === undefined && !this.#isClosed) {
       await this.#receive({ method: "next", args: [this.#number] });
     }
     this.#signal?.throwIfAborted();

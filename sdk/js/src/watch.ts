@@ -10,7 +10,7 @@ import type { Integer } from "./values.js";
 import type { Reader } from "./wire.js";
 
 export class WatchSource<T> implements Source<WatchEvent<T>> {
-  /** Undefined from when it has opened until an event gives a position to resume after. */
+  /** Undefined from the first part of the state until the position that follows the last. */
   #start: Keywords | undefined;
   readonly #otherOptions: Keywords;
 
@@ -25,16 +25,13 @@ export class WatchSource<T> implements Source<WatchEvent<T>> {
   }
 
   open(number: string): Request {
-    if (!this.#start) throw new UnavailableError("the watch was interrupted before it had a position");
+    if (!this.#start) throw new UnavailableError("the watch was interrupted partway through its state");
     return this.session.request("watch", [number, this.scope, [...this.#start, ...this.#otherOptions]]);
   }
 
-  read(reply: Reader): WatchEvent<T> | undefined {
-    if (reply.isAtEnd) {
-      if (!this.#start?.some(([name]) => name === "after")) this.#start = undefined;
-      return undefined;
-    }
+  read(reply: Reader): WatchEvent<T> {
     const event = readEvent<T>(reply);
+    if (event.kind === "state") this.#start = undefined;
     if (event.position !== undefined) this.#start = [["after", event.position]];
     return event;
   }

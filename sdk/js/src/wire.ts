@@ -95,10 +95,6 @@ export class Reader {
     return reader;
   }
 
-  get isAtEnd(): boolean {
-    return this.at === this.source.length;
-  }
-
   byte(): number {
     return this.source[this.at++]!;
   }

@@ -21,6 +21,7 @@ withSite("backends", (site) => {
     await db.put(ns, "a", 1, { key: Uint8Array.of(255), vector: [1] });
     await until(live, ({ items }) => items.length === 1);
     await until(watch, ({ kind }) => kind === "commit");
+    const unread = await db.watch(ns);
 
     await current.close();
     await site.admin.put(ns, "b", 2);
@@ -28,6 +29,8 @@ withSite("backends", (site) => {
     const { items, changes } = (await live.next()).value;
     assert.deepEqual(ids(items), ["a", "b"]);
     assert.deepEqual(changes.map(({ op, item }) => `${op} ${item.id}`), ["remove a", "insert a", "insert b"]);
-    assert.deepEqual(ids((await until(watch, ({ kind }) => kind === "commit")).changes), ["b"]);
+    for (const each of [watch, unread]) {
+      assert.deepEqual(ids((await until(each, ({ kind }) => kind === "commit")).changes), ["b"]);
+    }
   });
 });

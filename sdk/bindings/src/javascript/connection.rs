@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use foreshore::{Db, EdgeOptions, Error, Query, Result, SignIn, SignOut};
 use futures::future::{BoxFuture, FutureExt, TryFutureExt};
-use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
@@ -201,13 +201,12 @@ fn answer(json: serde_json::Value) -> Work {
     ready(Ok(Reply::of_json(json.to_string()))).boxed()
 }
 
-/// Its first step has no event, and says that the watch is in place.
+/// A watch opens with its state or its position, so the first step does not wait for a write.
 fn watch(db: Db, given: &mut Reader) -> Result<Steps> {
     let watch = arguments::watch(given.text()?, given.keywords()?)?;
     let ns = watch.scope.ns().to_owned();
     let events = async move { db.watch(watch).await }.map_ok(move |events| {
-        let steps = events.try_filter_map(move |event| ready(Ok(Reply::of_event(event, &ns))));
-        stream::iter([Ok(Reply::of_step(Step::Value))]).chain(steps)
+        events.try_filter_map(move |event| ready(Ok(Reply::of_event(event, &ns))))
     });
     Ok(events.try_flatten_stream().boxed())
 }
