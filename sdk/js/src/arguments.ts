@@ -3,7 +3,7 @@
 
 import type { Field, Keywords } from "./backend.js";
 import { InvalidError } from "./errors.js";
-import { stringifyJson } from "./json.js";
+import { stringifyJson, tagOf } from "./json.js";
 
 export type Given = Readonly<Record<string, unknown>>;
 
@@ -13,11 +13,6 @@ export type OptionKinds = Record<string, Record<string, string>>;
 function wrongType(what: string, expected: string, given: unknown): TypeError {
   const actual = given === null ? "null" : Array.isArray(given) ? "an array" : typeof given;
   return new TypeError(`${what} must be ${expected}, and not ${actual}`);
-}
-
-/** By its tag, since a test runner may give each file its own `Uint8Array` and `Date`. */
-function tagOf(given: unknown): string {
-  return Object.prototype.toString.call(given).slice("[object ".length, -1);
 }
 
 function isBytes(given: unknown): given is Uint8Array {

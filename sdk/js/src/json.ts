@@ -77,7 +77,7 @@ function endOfString(text: string, start: number): number {
 
 /**
  * As `JSON.stringify`, but a `bigint` is written as a number, and a `Set` or a typed array as a list.
- * It refuses what that would silently lose: NaN, an infinity, an invalid date or a `Map`.
+ * It refuses what that would silently lose: NaN, an infinity, an invalid date, a `Map` or a `Blob`.
  */
 export function stringifyJson(value: unknown): string {
   const text = JSON.stringify(value, replace) as string | undefined;
@@ -100,11 +100,22 @@ function replace(this: Record<string, unknown>, name: string, converted: unknown
       return Math.abs(converted) > Number.MAX_SAFE_INTEGER ? MARK + converted.toExponential() : converted;
     case "object":
       if (converted instanceof Set) return [...converted];
-      for (const opaque of [Map, Promise, ArrayBuffer, DataView]) {
-        if (converted instanceof opaque) throw new TypeError(`${opaque.name} cannot be written as JSON`);
+      if (converted !== null && isOpaque(converted)) {
+        throw new TypeError(`${tagOf(converted)} cannot be written as JSON`);
       }
   }
   return converted;
+}
+
+/** A built-in object keeps its content out of its properties, and would be written as `{}`. */
+function isOpaque(given: object): boolean {
+  if (Array.isArray(given) || tagOf(given) === "Object") return false;
+  return given instanceof Map || Object.keys(given).length === 0;
+}
+
+/** A value's kind. Unlike `instanceof`, it holds where a test runner gives each file its own classes. */
+export function tagOf(given: unknown): string {
+  return Object.prototype.toString.call(given).slice("[object ".length, -1);
 }
 
 function unwritable(what: string): InvalidError {

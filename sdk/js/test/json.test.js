@@ -47,7 +47,9 @@ test("what JSON would lose is converted or refused", (t) => {
   for (const wrong of [NaN, [Infinity], { at: new Date(NaN) }, Float32Array.of(NaN)]) {
     assert.throws(() => stringifyJson(wrong), InvalidError);
   }
-  for (const wrong of [undefined, () => 1, { map: new Map() }, Promise.resolve()]) {
+  assert.equal(stringifyJson([{}, [], null, Object.create(null), new (class {})()]), "[{},[],null,{},{}]");
+  const opaque = [{ map: new Map() }, Promise.resolve(), new Blob(["a"]), [1].values(), [new Error("a")], /a/];
+  for (const wrong of [undefined, () => 1, { bytes: new ArrayBuffer(1) }, ...opaque]) {
     assert.throws(() => stringifyJson(wrong), TypeError);
   }
   t.after(() => delete BigInt.prototype.toJSON);
