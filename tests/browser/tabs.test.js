@@ -89,6 +89,17 @@ withBrowser("tabs", {}, (world) => {
     assert.deepEqual(await world.atCore("stock", "n"), { n });
   });
 
+  test("a write that the next owner cannot ask the core about is in doubt", async () => {
+    const [owner, other] = await twoTabs();
+    await other.evaluate(() => db.sync());
+    world.core.link.dropReplies();
+    const failed = other.evaluate(() => failure(db.put("stock", own("a"), 1)));
+    await eventually(async () => assert.equal(await world.atCore("stock", "a"), 1));
+    await owner.close();
+    world.goOffline();
+    assert.match(await failed, /^OutcomeUnknownError: the edge stopped before it answered; trying again/);
+  });
+
   test("a frozen tab is passed over, and joins again when it resumes", inChromium, async () => {
     const [owner, frozen] = await twoTabs();
     const third = await world.tab();

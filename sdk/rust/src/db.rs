@@ -35,6 +35,7 @@ pub struct Db {
     pub(crate) shared: Arc<Shared>,
     pub(crate) timeout: Duration,
     level: Option<ReadLevel>,
+    is_repeating: bool,
 }
 
 /// What a handle and its clones share: a connection or an embedded edge, or both after this process
@@ -59,7 +60,12 @@ pub(crate) enum Backend<'a> {
 
 impl Db {
     fn new(shared: Shared) -> Self {
-        Self { shared: Arc::new(shared), timeout: DEFAULT_TIMEOUT, level: None }
+        Self {
+            shared: Arc::new(shared),
+            timeout: DEFAULT_TIMEOUT,
+            level: None,
+            is_repeating: false,
+        }
     }
 
     pub(crate) fn remote(client: Client) -> Self {
@@ -144,6 +150,14 @@ impl Db {
     #[must_use]
     pub fn with_read_level(&self, level: ReadLevel) -> Self {
         Self { level: Some(level), ..self.clone() }
+    }
+
+    /// A clone for a host that repeats a write or a call whose earlier attempt had no answer. Only
+    /// the core has that outcome, so an edge must not run the call anew, as one that reads.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn repeating(&self) -> Self {
+        Self { level: Some(ReadLevel::Latest), is_repeating: true, ..self.clone() }
     }
 
     /// The newest position that this handle has seen. Another process that reads with
@@ -410,7 +424,9 @@ impl Db {
     #[inline]
     fn context_for(&self, request: &Request) -> Context {
         let reads = !request.writes() || matches!(request, Request::Call(_));
-        if reads { self.context() } else { Context::default() }
+        let mut context = if reads { self.context() } else { Context::default() };
+        context.repeat = self.is_repeating;
+        context
     }
 
     fn send_numbered<R: TypedRequest>(

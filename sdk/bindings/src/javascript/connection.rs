@@ -149,6 +149,10 @@ impl Connection {
             }
             name => self.look_up(&db, name, given)?.map_ok(Reply::of_json).boxed(),
         };
+        if request.is_repeat {
+            let first = Error::outcome_unknown("the edge stopped before it answered");
+            return Ok(Some(work.map_err(|error| error.after(Some(first))).boxed()));
+        }
         Ok(Some(work))
     }
 

@@ -22,6 +22,8 @@ pub struct Request<'a> {
     level: Option<ReadLevel>,
     /// For a write, call or delay that names no id. A host that may send it again sets this.
     pub id: Option<RequestId>,
+    /// The host has sent it before, under the same id, and had no answer.
+    pub is_repeat: bool,
     pub arguments: Reader<'a>,
 }
 
@@ -32,7 +34,7 @@ impl<'a> Request<'a> {
         let timeout = arguments.optional_text()?.map(parse_duration).transpose()?;
         let reading = arguments.keywords()?;
         let level = if reading.given.is_empty() { None } else { arguments::read_level(reading)? };
-        Ok(Self { method, timeout, level, id: None, arguments })
+        Ok(Self { method, timeout, level, id: None, is_repeat: false, arguments })
     }
 
     /// The handle, with this request's timeout and freshness.
@@ -43,6 +45,9 @@ impl<'a> Request<'a> {
         }
         if let Some(level) = self.level {
             view = Cow::Owned(view.with_read_level(level));
+        }
+        if self.is_repeat {
+            view = Cow::Owned(view.repeating());
         }
         view
     }

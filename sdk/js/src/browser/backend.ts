@@ -162,6 +162,7 @@ export class BrowserBackend implements Backend, Client {
     if (this.#clock !== undefined && TAKES_ID.has(pending.request.method)) {
       const nonce = crypto.getRandomValues(new BigUint64Array(1))[0]!;
       pending.call[2] ??= [(Date.now() + this.#clock) * 1000, nonce];
+      pending.call[3] = pending.wasSent;
     }
     pending.wasSent = true;
     this.#port?.postMessage(pending.call);

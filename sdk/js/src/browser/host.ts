@@ -169,10 +169,10 @@ export class Host {
     }
   }
 
-  #call(guest: Guest, [number, request, id]: Call): void {
+  #call(guest: Guest, [number, request, id, isRepeat]: Call): void {
     if (this.#isStopping || !guest.connection) return;
     this.#latest = guest;
-    const reply = guest.connection.start(number, request, id?.[0], id?.[1]);
+    const reply = guest.connection.start(number, request, id?.[0], id?.[1], isRepeat);
     if (isSignOut(request)) this.#signingOut = this.#finishSignOut(guest, number, reply);
     else if (reply instanceof Uint8Array && !this.#signingOut) guest.port.postMessage([number, reply]);
     else void this.#answerLater(guest, number, reply);

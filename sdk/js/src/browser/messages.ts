@@ -32,7 +32,8 @@ export interface Start {
   seen: string | undefined;
 }
 
-export type Call = [number: number, request: Uint8Array, id?: WriteId];
+/** `isRepeat` says that an earlier worker was sent this write, and so may have made it. */
+export type Call = [number: number, request: Uint8Array, id?: WriteId, isRepeat?: boolean];
 
 export type ToWorker =
   | Call

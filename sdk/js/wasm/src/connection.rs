@@ -45,17 +45,19 @@ impl Connection {
     }
 
     /// Returns the reply, or a promise of it, which resolves with nothing if the request is cancelled.
-    /// `created` and `nonce` are the id of a write that the tab may send again.
+    /// `created` and `nonce` are the id of a write that the tab may send again, and `is_repeat` says
+    /// that it is doing so.
     pub fn start(
         &mut self,
         number: f64,
         request: &[u8],
         created: Option<f64>,
         nonce: Option<u64>,
+        is_repeat: Option<bool>,
     ) -> JsValue {
         let created = created.map(|micros| Timestamp::from_micros(micros as i64));
         let id = created.zip(nonce).map(|(created, nonce)| RequestId::Generated { created, nonce });
-        match self.begin(request, id) {
+        match self.begin(request, id, is_repeat == Some(true)) {
             Ok(None) => copy(&self.reply),
             Ok(Some(mut work)) => match (&mut work).now_or_never() {
                 Some(reply) => copy(&reply.unwrap_or_else(Reply::from)),
@@ -73,12 +75,17 @@ impl Connection {
 }
 
 impl Connection {
-    fn begin(&mut self, request: &[u8], id: Option<RequestId>) -> Result<Option<Work>> {
+    fn begin(
+        &mut self,
+        request: &[u8],
+        id: Option<RequestId>,
+        is_repeat: bool,
+    ) -> Result<Option<Work>> {
         let mut request = Request::parse(request)?;
         if request.method == "is_embedded" && !self.is_owner {
             return Ok(Some(ready(Ok(Reply::of_json("false"))).boxed()));
         }
-        request.id = id;
+        (request.id, request.is_repeat) = (id, is_repeat);
         self.shared.start(request, &mut self.reply)
     }
 

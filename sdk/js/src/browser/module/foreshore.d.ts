@@ -16,6 +16,7 @@ export class Connection {
     request: Uint8Array,
     created?: number,
     nonce?: bigint,
+    isRepeat?: boolean,
   ): Uint8Array | Promise<Uint8Array | undefined>;
   cancel(number: number): void;
   free(): void;
