@@ -21,8 +21,8 @@ export function checkPage(): void {
 const prefixOf = (name: string) => `${encodeURIComponent(name)}@`;
 
 export async function storeOf(name: string, url: string, { issuer, subject }: User): Promise<string> {
-  // A cluster's addresses may change, and its fingerprint does not.
-  const fingerprint = url.trim().split("/").at(-1);
+  // A cluster's addresses may change, and its fingerprint does not. `ClusterUrl` allows these spellings.
+  const fingerprint = url.replace(/\s/g, "").toLowerCase().split("/").findLast(Boolean);
   const whose = new TextEncoder().encode(JSON.stringify([fingerprint, issuer, subject]));
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", whose), 0, 16);
   return prefixOf(name) + Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
