@@ -249,6 +249,12 @@ withBrowser("an edge in a browser", { prepare }, (world) => {
     await shows(page, text, "2 1");
     await page.evaluate(() => render({ where: "price <" }));
     await shows(page, text, "InvalidError");
+    for (const price of [1, 2]) {
+      await page.evaluate((it) => render({ where: "price in :some", params: { some: new Set([it]) } }), price);
+      await shows(page, text, String(price));
+    }
+    await page.evaluate(() => db.close());
+    await shows(page, text, "InvalidError");
   });
 
   test("Vite's dev server pre-bundles the package, and it works", async () => {

@@ -3,6 +3,7 @@
 import { useEffect, useMemo, useState } from "react";
 
 import type { Db } from "./db.js";
+import { InvalidError } from "./errors.js";
 import type { Item } from "./item.js";
 import type { ScanOptions } from "./options.js";
 import type { AnyNamespaces, Scope, ValueIn } from "./values.js";
@@ -29,7 +30,7 @@ export function useLiveQuery<N = AnyNamespaces, S extends Scope<N> = Scope<N>>(
 ): LiveQuery<ValueIn<N, S, never>> {
   // A view such as `db.reading("local")` is a new object in each render.
   const { backend, timeout, reading } = db?.["session"] ?? {};
-  const key = JSON.stringify([scope, options, timeout, reading], withBigints);
+  const key = JSON.stringify([scope, options, timeout, reading], comparable);
   const query = useMemo(() => ({ db, scope, options }), [backend, key]);
   const [shown, show] = useState<{ query: object; result: LiveQuery<ValueIn<N, S, never>> }>();
 
@@ -41,6 +42,8 @@ export function useLiveQuery<N = AnyNamespaces, S extends Scope<N> = Scope<N>>(
       for await (const { items } of db.live(scope, { ...options, signal: stop.signal })) {
         show({ query, result: { items, error: undefined } });
       }
+      // Or the page would go on showing the items of a user who has signed out.
+      throw new InvalidError("the handle has been closed");
     };
     follow().catch((error: Error) => {
       if (!stop.signal.aborted) show({ query, result: { items: undefined, error } });
@@ -51,6 +54,8 @@ export function useLiveQuery<N = AnyNamespaces, S extends Scope<N> = Scope<N>>(
   return shown?.query === query ? shown.result : LOADING;
 }
 
-function withBigints(_: string, value: unknown): unknown {
+/** JSON refuses a bigint, and writes all sets alike. */
+function comparable(_: string, value: unknown): unknown {
+  if (value instanceof Set) return [...value];
   return typeof value === "bigint" ? { bigint: String(value) } : value;
 }
