@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use foreshore_host::{Cache, Component, Journal, Limits, Sandbox};
@@ -14,17 +15,24 @@ use foreshore_model::plugin::{LogLine, PluginKind, Usage};
 use foreshore_model::{Error, Result, Timestamp, limits};
 use foreshore_state::{Catalog, Snapshot, View};
 use parking_lot::Mutex;
+use web_time::Instant;
 
 /// Within a node's data folder.
 const CACHE_DIR: &str = "compiled";
+
+/// For how long a component that failed to compile is not tried again. A browser refuses some that a
+/// core accepts, and each attempt holds up its only thread.
+const RETRY_AFTER: Duration =
+    if cfg!(target_arch = "wasm32") { Duration::from_secs(600) } else { Duration::ZERO };
 
 type Slot = Arc<Compiled>;
 
 #[derive(Default)]
 struct Compiled {
-    /// Stays empty if compiling fails, so that the next caller tries again.
+    /// Stays empty if compiling fails, so that a later caller tries again.
     component: Mutex<Option<Component>>,
-    compiling: Mutex<()>,
+    /// Held while compiling. It has the last failure.
+    compiling: Mutex<Option<(Instant, Error)>>,
 }
 
 /// Compiles each deployed component once, and runs it.
@@ -170,11 +178,16 @@ impl Plugins {
         hash: &str,
         read: impl FnOnce() -> Result<Bytes>,
     ) -> Result<Component> {
-        let _compiling = slot.compiling.lock();
+        let mut failure = slot.compiling.lock();
         if let Some(component) = self.load(slot, hash) {
             return Ok(component);
         }
-        let component = self.sandbox.compile(&read()?)?;
+        if let Some((_, error)) = failure.as_ref().filter(|(at, _)| at.elapsed() < RETRY_AFTER) {
+            return Err(error.clone());
+        }
+        let compiled = self.sandbox.compile(&read()?);
+        let component =
+            compiled.inspect_err(|error| *failure = Some((Instant::now(), error.clone())))?;
         self.cache.store(hash, &component);
         Ok(slot.component.lock().insert(component).clone())
     }
