@@ -114,7 +114,7 @@ withBrowser("an edge in a browser", { prepare }, (world) => {
     world.goOffline();
     await page.evaluate(queueOneOfEach);
     await world.browser.kill();
-    await world.browser.start();
+    await world.startBrowser();
     await checkDelivered(await world.tab());
   });
 

@@ -95,7 +95,7 @@ test("the shop sells offline from two windows, which then converge", { skip }, a
   mkdirSync(TMPDIR);
   const shop = spawn(process.execPath, [START], { env: { ...process.env, TMPDIR }, stdio: ["ignore", "pipe", "inherit"] });
   const ended = once(shop, "exit");
-  const browser = new Browser(folder);
+  const browser = new Browser(folder, { sharesProcess: true });
   t.after(async () => {
     shop.kill();
     await Promise.all([ended, browser.context?.close()]);

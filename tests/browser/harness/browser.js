@@ -31,10 +31,13 @@ export const program = names
 
 export class Browser {
   #folder;
+  #args;
   context;
 
-  constructor(folder) {
+  /** With `sharesProcess`, Chromium runs all of a site's tabs in one process. */
+  constructor(folder, { sharesProcess = false } = {}) {
     this.#folder = folder;
+    this.#args = isFirefox ? [] : [...options.args, ...(sharesProcess ? ["--process-per-site"] : [])];
   }
 
   /** Starts it, with all that it stored before. */
@@ -46,7 +49,7 @@ export class Browser {
     const profile = join(this.#folder, "profile");
     mkdirSync(profile, { recursive: true });
     writeFileSync(executablePath, script, { mode: 0o755 });
-    this.context = await driver.launchPersistentContext(profile, { ...options, executablePath });
+    this.context = await driver.launchPersistentContext(profile, { ...options, args: this.#args, executablePath });
     return this;
   }
 

@@ -37,13 +37,15 @@ class World {
   #users = 0;
   #pages = [];
   #faults = [];
+  #sharesProcess;
   folder;
   core;
   site;
   browser;
   user;
 
-  async start(prepare) {
+  async start({ prepare, sharesProcess = true }) {
+    this.#sharesProcess = sharesProcess;
     this.folder = mkdtempSync(join(tmpdir(), "foreshore-browser-"));
     const core = (this.core = await Core.start(this.folder));
     await core.run("ns", "create", "notes", "--mode", "timestamp");
@@ -52,7 +54,18 @@ class World {
     const own = ["notes/{sub}/", "stock/{sub}/"].flatMap((scope) => ["--read", scope, "--write", scope]);
     await core.trustIssuer(...own, ...grant);
     this.site = await serveBuild(install("app", join(this.folder, "app")));
-    this.browser = await new Browser(this.folder).start();
+    await this.startBrowser();
+  }
+
+  /** To compile the module is most of a test's time, and a process keeps the code while any worker has it. */
+  async startBrowser() {
+    this.browser = await new Browser(this.folder, { sharesProcess: this.#sharesProcess }).start();
+    if (!this.#sharesProcess) return;
+    const keeper = await this.browser.context.newPage();
+    await keeper.goto(this.site.url);
+    // It never gets a token, so its worker only loads the module.
+    const load = (url) => void globalThis.foreshore.open("keeper", { url, token: () => new Promise(() => {}) });
+    await keeper.evaluate(load, this.core.url);
   }
 
   beginTest() {
@@ -120,11 +133,14 @@ class World {
   }
 }
 
-/** `prepare` is given the core and a folder, and may return further flags for the users' grant. */
-export function withBrowser(title, { prepare }, declare) {
+/**
+ * `options.prepare` is given the core and a folder, and may return further flags for the users' grant.
+ * With `options.sharesProcess` false, each tab has a process of its own, which is slower.
+ */
+export function withBrowser(title, options, declare) {
   describe(title, { skip: !program && !process.env.CI && "the browser is not installed" }, () => {
     const world = new World();
-    before(() => world.start(prepare));
+    before(() => world.start(options));
     beforeEach(() => world.beginTest());
     afterEach(() => world.endTest());
     after(() => world.stop());
