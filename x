@@ -92,11 +92,14 @@ lay_out_js() {
         "sdk/js/dist/foreshore.$(node -p 'process.platform + "-" + process.arch').node"
 }
 
-# browser_cargo COMMAND [OPTION]...: runs cargo on the browser's module.
+# browser_cargo PROFILE COMMAND [OPTION]...: runs cargo on the browser's module.
 browser_cargo() {
+    local flags=-Ctarget-feature=+simd128
+    # To optimise the dependencies takes longer than it saves a browser's tests.
+    [ "$1" != dev ] || flags+=" -Copt-level=0"
     use_wasm_clang
-    CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUSTFLAGS=-Ctarget-feature=+simd128 \
-        cargo "$1" --locked --target wasm32-unknown-unknown --package foreshore-browser "${@:2}"
+    CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUSTFLAGS=$flags \
+        cargo "$2" --profile "$1" --locked --target wasm32-unknown-unknown --package foreshore-browser "${@:3}"
 }
 
 # lay_out_wasm debug | browser: adds the browser's module to the JavaScript package. The first shares the
@@ -104,7 +107,7 @@ browser_cargo() {
 lay_out_wasm() {
     local built=$target/wasm32-unknown-unknown/$1 module=sdk/js/dist/browser/module
     # The default stack is half of a native thread's.
-    browser_cargo rustc --profile "${1/debug/dev}" -- -Clink-arg=-zstack-size=4194304
+    browser_cargo "${1/debug/dev}" rustc -- -Clink-arg=-zstack-size=4194304
     cargo build --quiet --locked --manifest-path sdk/js/bindgen/Cargo.toml --target-dir "$cache/bindgen"
     if [ ! "$built/module" -nt "$built/foreshore_browser.wasm" ]; then
         rm -rf "$built"/module{,.new}
@@ -213,7 +216,7 @@ test_browser() {
     lay_out_wasm debug
     use_browser_tools
     use_shop_packages
-    PATH=$target/debug:$PATH node --test --test-timeout=600000 ${1:+--test-name-pattern="$1"} tests/browser/*.test.js
+    PATH=$target/debug:$PATH node --test --test-concurrency=2 --test-timeout=600000 ${1:+--test-name-pattern="$1"} tests/browser/*.test.js
 }
 
 # The clients of etcd and PostgreSQL need Go 1.23. Fails where that is not to be had.
@@ -391,7 +394,7 @@ lint)
     cargo fmt --manifest-path sdk/js/bindgen/Cargo.toml --check
     cargo clippy --workspace --locked --all-targets -- -D warnings
     # What a browser will run must not come to need an operating system.
-    CLIPPY_CONF_DIR=$PWD/common/runtime/browser-lints browser_cargo clippy -- -D warnings
+    CLIPPY_CONF_DIR=$PWD/common/runtime/browser-lints browser_cargo dev clippy -- -D warnings
     guests clippy --workspace --locked --release --all-targets -- -D warnings
     guests clippy --workspace --locked --release --target wasm32-unknown-unknown -- -D warnings
     if [ -n "$conda" ]; then conda_env linters shellcheck; fi

@@ -9,5 +9,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let mut bindgen = wasm_bindgen_cli_support::Bindgen::new();
     bindgen.input_path(module).out_name("foreshore").web(true)?.typescript(false);
+    // Functions' names are a third of an unoptimised module, and each tab of each test would load them.
+    bindgen.demangle(false).remove_name_section(true);
     Ok(bindgen.omit_default_module_path(false).generate(folder)?)
 }
