@@ -17,7 +17,7 @@ function trap(page) {
   });
 }
 
-withBrowser("tabs", {}, (world) => {
+withBrowser("tabs", { sharesProcess: false }, (world) => {
   const twoTabs = async () => [await world.tab(), await world.tab()];
 
   test("they share one edge, also while the owner's page is busy", async () => {
@@ -110,6 +110,20 @@ withBrowser("tabs", {}, (world) => {
     await resume();
     await shows(frozen, () => globalThis.lists.at(-1), 1);
     assert.equal(await isOwner(frozen), false);
+  });
+
+  test("a lock that a tab was granted as it froze is taken from it, and one tab keeps it", async () => {
+    const [owner, frozen] = [await world.tab(), await world.page()];
+    await frozen.evaluate(async () => {
+      const { name } = (await navigator.locks.query()).held.find((lock) => /^foreshore\/[^/]+$/.test(lock.name));
+      navigator.locks.request(name, () => new Promise(() => {})).catch(() => {});
+    });
+    const others = await twoTabs();
+    await owner.close();
+    const add = () => db.patch("stock", own("n"), undefined, { add: { n: 1 } });
+    await Promise.all(others.map((page) => page.evaluate(add)));
+    assert.deepEqual(await world.atCore("stock", "n"), { n: 2 });
+    assert.deepEqual((await Promise.all(others.map(isOwner))).sort(), [false, true]);
   });
 
   test("a request that is under way at two traps fails, and the edge goes on", inChromium, async () => {

@@ -9,6 +9,7 @@ import type { ConnectOptions, OpenOptions, WipeOptions } from "../options.js";
 import type { AnyNamespaces, Token } from "../values.js";
 import { BrowserBackend } from "./backend.js";
 import { EdgeWorker } from "./edge-worker.js";
+import { withLock } from "./lock.js";
 import { nameOf } from "./messages.js";
 import { askToPersist, checkPage, storeOf, storesNamed } from "./store.js";
 import { identify, tokenFrom } from "./user.js";
@@ -64,7 +65,7 @@ export async function wipe(name: string, options?: WipeOptions): Promise<void> {
     signal?.throwIfAborted();
     const wait = AbortSignal.timeout(WIPE_WAIT_MS);
     try {
-      await navigator.locks.request(nameOf(store), { signal: wait }, () => wipeStore(store, isForced));
+      await withLock(nameOf(store), wait, () => wipeStore(store, isForced));
     } catch (error) {
       if (error !== wait.reason) throw error;
       throw new ConditionFailedError(`the edge ${name} is open; sign out there, or close it first`);

@@ -13,7 +13,7 @@ export function checkPage(): void {
   if (globalThis.isSecureContext === false) {
     throw new InvalidError(`Foreshore needs https or localhost, and this page is from ${location.origin}`);
   }
-  if (!globalThis.Worker || !navigator.locks || !Promise.withResolvers) {
+  if (!globalThis.Worker || !navigator.locks || !Promise.withResolvers || !AbortSignal.any) {
     throw new InvalidError("this browser is too old for Foreshore, or has workers or Web Locks turned off");
   }
 }

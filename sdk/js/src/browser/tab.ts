@@ -6,6 +6,7 @@
 
 import { EdgeWorker, isFarewell } from "./edge-worker.js";
 import { onNetworkHint, whileActive } from "./lifecycle.js";
+import { withLock } from "./lock.js";
 import {
   type Farewell,
   type FromWorker,
@@ -56,9 +57,9 @@ export class Tab {
         this.#unlink?.();
         lobby.close();
       });
-      this.#link(lobby);
       void this.#repeat(active, () => {
-        return navigator.locks.request(nameOf(store), { signal: active }, () => this.#run(store, active));
+        if (!this.#unlink) this.#link(lobby);
+        return withLock(nameOf(store), active, (stolen) => this.#run(store, AbortSignal.any([active, stolen])));
       });
     });
   }
