@@ -52,7 +52,7 @@ impl Row {
         let with_mark = |user: char| {
             let member = user.to_ascii_lowercase();
             let mark = marks.chars().nth(HOLDERS.find(member).unwrap()).unwrap();
-            let is_renewal = self.label.starts_with("renew_token") && user != 'X';
+            let is_renewal = self.label == "renew_token ()" && user != 'X';
             match mark {
                 _ if is_for_members => (user, '-'),
                 _ if is_renewal || mark == member => (user, user),

@@ -294,7 +294,7 @@ async fn a_member_that_opens_all_the_live_queries_it_can_leaves_room_for_another
         }
     }
     assert!(open.len() >= 20, "only {} were opened", open.len());
-    let mut small = Followed::open(&other, all("stock/small")).await;
+    let mut small = Followed::open(&other, all("stock/small*")).await;
     put(&cluster.admin, "stock", "smaller", 1).await;
     assert_eq!(small.catch_up().await, "small smaller");
 
