@@ -2,9 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use foreshore::Db;
 use rustix::process::{Pid, Signal, kill_process};
@@ -35,9 +36,12 @@ impl Process {
 
     /// A `core` or an `edge`, with the environment of `command`.
     pub fn spawn(command: Cli, kind: &'static str, dir: &Path, args: &[&str]) -> Self {
-        let free_port =
-            if args.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
-        let args = args.iter().chain(free_port).map(|arg| (*arg).to_owned()).collect();
+        let mut args = Vec::from_iter(args.iter().map(|arg| (*arg).to_owned()));
+        if !args.iter().any(|arg| arg == "--listen") {
+            // With port 0, a node that has run before takes its last port again.
+            let port = if dir.join("port").exists() { 0 } else { unused_port() };
+            args.extend(["--listen".into(), format!("127.0.0.1:{port}")]);
+        }
         let address = ([127, 0, 0, 1], 0).into();
         let mut process = Self { dir: dir.into(), args, address, kind, command, child: None };
         process.start();
@@ -174,4 +178,16 @@ impl Drop for Process {
             eprintln!("--- the log of {} ---\n{}", self.dir.display(), self.log());
         }
     }
+}
+
+/// A port below those that the system hands out, so that no client's socket takes it while its node
+/// is down. Each process of tests starts at a place of its own.
+fn unused_port() -> u16 {
+    const FIRST: u32 = 10_000;
+    const COUNT: u32 = 20_000;
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let start = std::process::id() % 10 * (COUNT / 10);
+    let next = |_| (FIRST + (start + TAKEN.fetch_add(1, Ordering::Relaxed)) % COUNT) as u16;
+    let is_free = |port: &u16| UdpSocket::bind(("127.0.0.1", *port)).is_ok();
+    (0..COUNT).map(next).find(is_free).expect("a port is free")
 }

@@ -36,7 +36,13 @@ pub fn listen(
     let last = folder.last_port().filter(|_| address.port() == 0);
     let listener = match last.map(|port| Listener::bind((address.ip(), port).into(), profile)) {
         Some(Ok(listener)) => listener,
-        _ => Listener::bind(address, profile)?,
+        Some(Err(cause)) => {
+            tracing::warn!(
+                "listening on another port than before, which members must be told: {cause}"
+            );
+            Listener::bind(address, profile)?
+        }
+        None => Listener::bind(address, profile)?,
     };
     folder.save_port(listener.address().port())?;
     folder.announce(listener.address()).map(|()| listener)
