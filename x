@@ -336,10 +336,15 @@ test)
         export FORESHORE_SEAWEEDFS=$cache/s3/bin/weed
     fi
     if use_checker; then checker test .; fi
+    # Tests of processes spend much of their time waiting.
+    export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(getconf _NPROCESSORS_ONLN) + 1))}
     cargo test --workspace --locked --no-fail-fast -- "$@"
     guests test --workspace --locked --release -- "$@"
+    # So do Python's, which leaves a processor to build the browser's module.
+    (renice 19 -p "$BASHPID" >/dev/null; lay_out_wasm debug) &
     test_python "$@"
     test_js "$@"
+    wait $!
     test_browser "$@"
     [ -n "${FORESHORE_CHECKER:-}" ] || skip "the check of serial histories needs Go"
     ;;
