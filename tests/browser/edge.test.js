@@ -24,7 +24,9 @@ async function prepare(core) {
   await core.run("index", "create", "products", "near", "--dim", "2", "--metric", "l2");
   const counter = join(process.env.FORESHORE_PLUGINS, "counter.wasm");
   await core.run("plugin", "deploy", "counter", counter, "--read", "stock", "--write", "stock");
-  return ["--read", "products", "--call", "counter"];
+  await core.run("ns", "create", "parts");
+  await core.run("index", "create", "parts", "by-bin", "--field", "bin");
+  return ["--read", "products", "--read", "parts/{sub}/", "--call", "counter"];
 }
 
 /** In the page: queues one of each kind, and gives what the call tentatively returned. */
@@ -68,6 +70,21 @@ withBrowser("an edge in a browser", { prepare }, (world) => {
       return [asked, crossOriginIsolated, (await db.status()).transport, globalThis.tokenCalls];
     });
     assert.deepEqual(seen, [1, false, "websocket", 1]);
+  });
+
+  test("a first copy has every index entry, though they do not fit in memory together", async () => {
+    const parts = Array.from({ length: 3000 }, (_, n) => ({ id: `${world.user}/${1e4 + n}`, bin: n % 3 }));
+    await world.core.load("parts", parts);
+    const page = await world.page();
+    await page.evaluate(() => openEdge({ memoryBudget: "1MiB" }));
+    world.goOffline();
+    const found = await page.evaluate(async () => {
+      const scope = `parts/${user}/`;
+      const inBin = (bin) => db.scan(scope, { where: `bin = ${bin}` }).toArray();
+      const bins = await Promise.all([0, 1, 2].map(inBin));
+      return [(await db.explain(scope, { where: "bin = 0" })).index, ...bins.map((bin) => bin.length)];
+    });
+    assert.deepEqual(found, ["by-bin", 1000, 1000, 1000]);
   });
 
   test("after a reload offline it reads, orders, searches and keeps a query live", async () => {

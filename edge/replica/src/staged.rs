@@ -3,6 +3,10 @@
 //! Nobody reads that file until the copy is whole, so it is synced only in order to resume after a
 //! crash. Each chunk is written as it arrives, together with the copy's progress, and several share
 //! a sync.
+//!
+//! Items arrive in order, but the index entries that come with them belong all over their table. So
+//! each chunk rewrites most of that table's pages, which is most of a copy's time in a browser. There
+//! a copy leaves the entries out, and the edge derives them at the end and stores them in order.
 
 use std::time::Duration;
 
@@ -10,7 +14,7 @@ use bytes::Bytes;
 use foreshore_model::commit::{Batch, Effect};
 use foreshore_model::feed::CopyPlan;
 use foreshore_model::{Position, Result, Timestamp};
-use foreshore_state::{Edit, Store};
+use foreshore_state::{Edit, Store, Table};
 
 use crate::state::{StateMeta, out_of_order};
 use crate::storage::{EditRef, Storage};
@@ -56,7 +60,9 @@ impl<S: Storage> StagedCopy<S> {
     ) -> Result<()> {
         let cleared = self.meta.take_chunk(position, rows, until, &[])?;
         self.meta.copied_at = time;
-        let puts = rows.iter().map(|(key, row)| EditRef::Put(key, row));
+        let defers_entries = self.meta.defers_entries;
+        let kept = rows.iter().filter(|(key, _)| !(defers_entries && Table::Field.holds(key)));
+        let puts = kept.map(|(key, row)| EditRef::Put(key, row));
         self.stage(cleared.iter().map(EditRef::Clear).chain(puts))
     }
 

@@ -68,6 +68,9 @@ pub(crate) struct StateMeta {
     /// since. None if they were all the same.
     #[serde(default)]
     pub interim_grant: Option<Grant>,
+    /// The copy that makes this file leaves out its index entries, and they have yet to be derived.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub defers_entries: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -227,6 +230,10 @@ impl<S: Storage> State<S> {
             maintain_at: Some(now),
             storage: storage.clone(),
         })
+    }
+
+    pub fn row_cache_bytes(&self) -> usize {
+        self.limits.row_cache_bytes
     }
 
     pub fn meta(&self) -> &StateMeta {

@@ -41,6 +41,8 @@ use crate::storage::Storage;
 
 /// The most index entries that one write adds or removes.
 const ENTRIES_AT_A_TIME: usize = 4_096;
+/// The memory that an entry takes until it is written, beyond its key.
+const ENTRY_OVERHEAD_BYTES: usize = 80;
 
 /// A key and its new row, or none if it is removed.
 type RowChange = (Bytes, Option<Bytes>);
@@ -142,6 +144,7 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             let mut staged =
                 StagedCopy::open(&self.storage, self.next_generation(), self.time.steady)?;
             staged.meta = StateMeta { position, copy: Some(copy), forked, ..StateMeta::default() };
+            staged.meta.defers_entries = cfg!(target_arch = "wasm32");
             staged.sync(self.time.steady)?;
             self.next = Some(staged);
         }
@@ -398,7 +401,8 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// The sender of a copy derives its entries, but a relay of format 1 omits sort keys, and
     /// terms whose path goes through a list. So the edge checks after each copy, and when it first
     /// opens a state file of format 1. It also does so for its filtered scopes, whose entries no feed
-    /// brings, and there it removes what is left of dropped indexes and namespaces too.
+    /// brings, and there it removes what is left of dropped indexes and namespaces too. A
+    /// staged copy may have deferred all of its entries.
     pub(super) fn complete_entries(&mut self) -> Result<()> {
         if self.state.meta().has_all_entries || self.state.held().is_none() {
             return Ok(());
@@ -415,13 +419,43 @@ impl<S: Storage, R> EdgeReplica<S, R> {
             self.state.rewrite(dropped.into_iter().flatten().map(Edit::Clear).collect(), |_| ())?;
             self.drop_stray_entries(&held)?;
         }
-        for ns in catalog.namespaces.values() {
-            let is_filtered = held.filtered.touches(&ns.name) && !ns.field_indexes.is_empty();
-            if is_filtered || ns.field_indexes.iter().any(FieldIndex::has_entries_beyond_format_1) {
+        for ns in catalog.namespaces.values().filter(|ns| !ns.field_indexes.is_empty()) {
+            if self.state.meta().defers_entries {
+                self.add_all_entries(ns)?;
+            } else if held.filtered.touches(&ns.name)
+                || ns.field_indexes.iter().any(FieldIndex::has_entries_beyond_format_1)
+            {
                 self.add_missing_entries(ns)?;
             }
         }
-        self.state.rewrite(Vec::new(), |meta| meta.has_all_entries = true)
+        self.state
+            .rewrite(Vec::new(), |meta| (meta.has_all_entries, meta.defers_entries) = (true, false))
+    }
+
+    /// Sorts as many entries at a time as fit in half of the row cache's memory, which a new state
+    /// file has yet to use.
+    fn add_all_entries(&mut self, ns: &Namespace) -> Result<()> {
+        let mut left = keys::scope(Table::Item, ns, "");
+        while !left.is_empty() {
+            let (snapshot, mut entries, mut bytes) = (self.snapshot(), Vec::new(), 0);
+            let items = left.clone();
+            left.start = left.end.clone();
+            for row in snapshot.scan(items, Direction::Forward) {
+                let row = row?;
+                if bytes > self.state.row_cache_bytes() / 2 {
+                    left.start = row.0;
+                    break;
+                }
+                for (entry, _) in fields::derived_from(&self.replica.catalog, &row)? {
+                    bytes += entry.len() + ENTRY_OVERHEAD_BYTES;
+                    entries.push(entry);
+                }
+            }
+            sort_by(&mut entries, Ord::cmp);
+            let puts = entries.into_iter().map(|entry| Edit::Put(entry, Bytes::new()));
+            self.state.rewrite(puts.collect(), |_| ())?;
+        }
+        Ok(())
     }
 
     fn add_missing_entries(&mut self, ns: &Namespace) -> Result<()> {
