@@ -111,10 +111,12 @@ lay_out_wasm() {
     cargo build --quiet --locked --manifest-path sdk/js/bindgen/Cargo.toml --target-dir "$cache/bindgen"
     if [ ! "$built/module" -nt "$built/foreshore_browser.wasm" ]; then
         rm -rf "$built"/module{,.new}
-        "$cache/bindgen/debug/foreshore-bindgen" "$built/foreshore_browser.wasm" "$built/module.new"
+        "$cache/bindgen/debug/foreshore-bindgen" "$1" "$built/foreshore_browser.wasm" "$built/module.new"
         if [ "$1" = browser ]; then
             if [ -n "$conda" ]; then conda_env binaryen binaryen; fi
-            PATH=$cache/binaryen/bin:$PATH wasm-opt -Os "$built/module.new/foreshore_bg.wasm" -o "$built/module.new/foreshore_bg.wasm" >&2
+            # Sorting puts similar functions side by side, where gzip's small window finds them.
+            PATH=$cache/binaryen/bin:$PATH wasm-opt -Os --reorder-functions-by-name \
+                "$built/module.new/foreshore_bg.wasm" -o "$built/module.new/foreshore_bg.wasm" >&2
         fi
         mv "$built"/module{.new,}
     fi
