@@ -11,7 +11,7 @@ import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { test } from "node:test";
 
-import { Browser, program } from "./harness/browser.js";
+import { Browser, isBrowserNotice, program } from "./harness/browser.js";
 import { eventually } from "./harness/index.js";
 
 const START = join(import.meta.dirname, "../../examples/shop/start.js");
@@ -46,8 +46,11 @@ class Till {
     return this.page.getByRole("switch", { name: "Network" }).click();
   }
 
-  search(text) {
-    return this.page.getByRole("searchbox").fill(text);
+  async search(text) {
+    const box = this.page.getByRole("searchbox");
+    await box.selectText();
+    await box.press("Backspace");
+    await box.pressSequentially(text);
   }
 
   /** Waits until the page has all that `expected` names. Of the stock, that is the first rows. */
@@ -107,7 +110,7 @@ test("the shop sells offline from two windows, which then converge", { skip }, a
   const { context } = await browser.start();
   const [faults, origins] = [[], new Set()];
   context.setDefaultTimeout(WAIT_MS);
-  context.on("weberror", (fault) => faults.push(fault.error()));
+  context.on("weberror", (fault) => isBrowserNotice(fault.error()) || faults.push(fault.error()));
   context.on("response", (response) => origins.add(new URL(response.url()).origin));
   const ann = await Till.signIn(context, url, "ann");
   const bob = await Till.signIn(context, url, "bob");

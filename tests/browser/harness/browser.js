@@ -1,4 +1,5 @@
 // A real browser with a profile on disk. FORESHORE_BROWSER=firefox chooses Firefox, over WebDriver BiDi.
+// Playwright is held at 1.63, since 1.66 starts with a command that Firefox 153 (ESR) does not know.
 
 import { existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { delimiter, join } from "node:path";
@@ -68,6 +69,12 @@ export class Browser {
   stop() {
     return this.context.close();
   }
+}
+
+/** Firefox reports a failed WebSocket, a blocked style or a refused cookie as though the page had thrown. */
+export function isBrowserNotice(error) {
+  const notice = /connection to (the server at )?ws:|blocked a style|Cookie .* rejected/;
+  return isFirefox && notice.test(`${error.name}:${error.message}`);
 }
 
 /** Sends Chromium a command of its DevTools protocol about a page. */

@@ -8,7 +8,7 @@ import { join } from "node:path";
 import { after, afterEach, before, beforeEach, describe } from "node:test";
 import { setTimeout as pause } from "node:timers/promises";
 
-import { Browser, isFirefox, program } from "./browser.js";
+import { Browser, isBrowserNotice, isFirefox, program } from "./browser.js";
 import { Core } from "./core.js";
 import { install, serveBuild } from "./site.js";
 
@@ -76,7 +76,7 @@ class World {
   async page({ user = this.user, url = this.site.url, context = this.browser.context } = {}) {
     const page = await context.newPage();
     this.#pages.push(page);
-    page.on("pageerror", (error) => this.#faults.push(error));
+    page.on("pageerror", (error) => isBrowserNotice(error) || this.#faults.push(error));
     await page.goto(url);
     await this.#introduce(page, user);
     return page;
