@@ -16,9 +16,13 @@ pub(super) fn parse(json: &[u8]) -> Result<Vec<PublicKey>> {
         keys: Vec<Value>,
     }
     limits::JWKS.check(json.len())?;
-    // The cause could quote a private key.
-    let Set { keys } = serde_json::from_slice(json)
-        .map_err(|_| Error::invalid("a JWKS is a JSON object with a list named `keys`"))?;
+    let Set { keys } = serde_json::from_slice(json).map_err(|cause| {
+        // Such a cause could quote a private key. An error of syntax gives only its place.
+        if cause.is_data() {
+            return Error::invalid("a JWKS is a JSON object with a list named `keys`");
+        }
+        Error::invalid(format!("the JWKS is not valid JSON: {cause}"))
+    })?;
     let mut keys = Vec::from_iter(keys.iter().filter_map(usable));
     limits::ISSUER_KEYS.check(keys.len())?;
     if keys.is_empty() {
@@ -61,6 +65,20 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_malformed_set_is_refused_with_its_cause_and_none_of_its_text() {
+        for (json, cause) in [
+            (r#"{"keys": ["secret",]}"#, "trailing comma at line 1 column 20"),
+            (r#"{"keys": "secret"}"#, "a list named `keys`"),
+        ] {
+            let error = parse(json.as_bytes()).unwrap_err();
+            assert!(
+                error.message().contains(cause) && !error.message().contains("secret"),
+                "{error}"
+            );
+        }
+    }
 
     #[test]
     fn only_the_public_part_of_a_key_for_signing_with_a_known_algorithm_is_taken() {
