@@ -21,7 +21,7 @@ pub(super) fn parse(json: &[u8]) -> Result<Vec<PublicKey>> {
         if cause.is_data() {
             return Error::invalid("a JWKS is a JSON object with a list named `keys`");
         }
-        Error::invalid(format!("the JWKS is not valid JSON: {cause}"))
+        Error::invalid(format!("a JWKS is a JSON object, and this is not valid JSON: {cause}"))
     })?;
     let mut keys = Vec::from_iter(keys.iter().filter_map(usable));
     limits::ISSUER_KEYS.check(keys.len())?;
