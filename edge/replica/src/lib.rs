@@ -27,6 +27,7 @@ mod damage_report;
 mod denials;
 mod floors;
 mod format_1;
+mod key_sorter;
 mod log;
 mod lost;
 mod machine;

@@ -17,12 +17,14 @@
 //! driver holds the last chunk back until it has them: see [`EdgeReplica::patch_before_copy`].
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foreshore_model::catalog::PLUGIN_NAMESPACE;
-use foreshore_model::codec::borrow_pairs;
+use foreshore_model::codec::{Decode, borrow_pairs};
 use foreshore_model::feed::{CopyPlan, MemberClass, Members, ReplicationFilter};
+use foreshore_model::merge::Cell;
 use foreshore_model::{
     CopyStatus, Error, FieldIndex, FilteredScopes, Namespace, Position, Result, Rows, Scope,
     Scopes, Timestamp, sort_by,
@@ -34,6 +36,7 @@ use foreshore_state::{
 };
 
 use super::{EdgeReplica, changes_between, check_still_holds};
+use crate::key_sorter::KeySorter;
 use crate::lost;
 use crate::staged::StagedCopy;
 use crate::state::{Copying, StateMeta, out_of_order};
@@ -435,24 +438,28 @@ impl<S: Storage, R> EdgeReplica<S, R> {
     /// Sorts as many entries at a time as fit in half of the row cache's memory, which a new state
     /// file has yet to use.
     fn add_all_entries(&mut self, ns: &Namespace) -> Result<()> {
+        let indexes = Vec::from_iter(ns.field_indexes.iter().filter(|index| !index.is_outdated()));
+        let room = self.state.row_cache_bytes() / 2;
         let mut left = keys::scope(Table::Item, ns, "");
         while !left.is_empty() {
-            let (snapshot, mut entries, mut bytes) = (self.snapshot(), Vec::new(), 0);
+            let (mut entries, mut bytes) = (KeySorter::default(), 0);
             let items = left.clone();
             left.start = left.end.clone();
-            for row in snapshot.scan(items, Direction::Forward) {
-                let row = row?;
-                if bytes > self.state.row_cache_bytes() / 2 {
-                    left.start = row.0;
-                    break;
+            self.snapshot().visit(items, |key, row| {
+                if bytes > room {
+                    left.start = Bytes::copy_from_slice(key);
+                    return Ok(ControlFlow::Break(()));
                 }
-                for (entry, _) in fields::derived_from(&self.replica.catalog, &row)? {
-                    bytes += entry.len() + ENTRY_OVERHEAD_BYTES;
-                    entries.push(entry);
+                let cell = Cell::from_bytes(Bytes::copy_from_slice(row))?;
+                for index in &indexes {
+                    for entry in fields::entries_in(ns, index, key, &cell) {
+                        bytes += entry.len() + ENTRY_OVERHEAD_BYTES;
+                        entries.push(&entry);
+                    }
                 }
-            }
-            sort_by(&mut entries, Ord::cmp);
-            let puts = entries.into_iter().map(|entry| Edit::Put(entry, Bytes::new()));
+                Ok(ControlFlow::Continue(()))
+            })?;
+            let puts = entries.into_sorted().map(|entry| Edit::Put(entry, Bytes::new()));
             self.state.rewrite(puts.collect(), |_| ())?;
         }
         Ok(())
