@@ -13,7 +13,7 @@ async function main(): Promise<void> {
   assert.equal(greeting, "hello");
   // @ts-expect-error: an id is a string.
   await assert.rejects(db.get("notes", 1), TypeError);
-  await assert.rejects(db.get("notes", ""), InvalidError);
+  await assert.rejects(db.put("notes", "", "hello"), InvalidError);
 }
 
 void main();
