@@ -345,8 +345,8 @@ test)
     # So do Python's, which leaves a processor to build the browser's module.
     (renice 19 -p "$BASHPID" >/dev/null; lay_out_wasm debug) &
     test_python "$@"
-    test_js "$@"
     wait $!
+    test_js "$@"
     test_browser "$@"
     [ -n "${FORESHORE_CHECKER:-}" ] || skip "the check of serial histories needs Go"
     ;;
